@@ -1,0 +1,70 @@
+"""The rules in float64 NumPy, written from their formulas. Each returns one step for each row."""
+
+import numpy as np
+
+
+def rmsprop(
+    grads,
+    learning_rate,
+    decay=0.9,
+    eps=1e-8,
+    initial_scale=0.0,
+    eps_in_sqrt=True,
+    centered=False,
+    momentum=None,
+    nesterov=False,
+    bias_correction=False,
+    lr_in_momentum=True,
+):
+    v, m, b, steps = initial_scale, 0.0, 0.0, []
+    for t, g in enumerate(np.asarray(grads) * np.float64(1)):
+        lr = float(learning_rate(t)) if callable(learning_rate) else learning_rate
+        v = decay * v + (1 - decay) * np.abs(g) ** 2
+        m = decay * m + (1 - decay) * g if centered else 0.0
+        s = (v - np.abs(m) ** 2) / (1 - decay ** (t + 1) if bias_correction else 1)
+        u = g / np.sqrt(s + eps) if eps_in_sqrt else g / (np.sqrt(s) + eps)
+        inside, outside = (lr, 1) if lr_in_momentum else (1, lr)
+        b = (momentum or 0) * b + inside * u
+        steps.append(outside * (inside * u + momentum * b if nesterov else b))
+    return np.array(steps)
+
+
+def rprop(
+    grads,
+    learning_rate,
+    eta_minus=0.5,
+    eta_plus=1.2,
+    min_step_size=1e-6,
+    max_step_size=50.0,
+    variant="irprop-",
+    values=None,
+):
+    """Returns the steps, and the step sizes after each."""
+    grads = np.asarray(grads, np.float64)
+    steps, sizes = np.zeros_like(grads), np.zeros_like(grads)
+    for i in range(grads.shape[1]):
+        size, stored = learning_rate, 0
+        for t, sign in enumerate(np.sign(grads[:, i])):
+            if sign * stored > 0:
+                size = min(eta_plus * size, max_step_size)
+            elif sign * stored < 0:
+                size = max(eta_minus * size, min_step_size)
+            if sign * stored >= 0 or variant == "rprop-":
+                steps[t, i], stored = sign * size, sign
+            else:
+                undo = variant == "rprop+" or (variant == "irprop+" and values[t] > values[t - 1])
+                steps[t, i], stored = -steps[t - 1, i] if undo else 0, 0
+            sizes[t, i] = size
+    return steps, sizes
+
+
+def smorms3(grads, learning_rate, eps=1e-16):
+    n, m, v, steps = 1.0, 0.0, 0.0, []
+    for t, g in enumerate(np.asarray(grads) * np.float64(1)):
+        lr = float(learning_rate(t)) if callable(learning_rate) else learning_rate
+        r = 1 / (n + 1)
+        m, v = (1 - r) * m + r * g, (1 - r) * v + r * np.abs(g) ** 2
+        x = np.abs(m) ** 2 / (v + eps)
+        steps.append(g * np.minimum(lr, x) / (np.sqrt(v) + eps))
+        n = 1 + n * (1 - x)
+    return np.array(steps)

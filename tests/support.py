@@ -1,0 +1,86 @@
+"""The table of optimizers, and ways to run one."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_rms
+from optax_rms import presets
+
+VARIANTS = ["rprop-", "irprop-", "rprop+", "irprop+"]
+STORAGES = ["full", "16bit", "8bit"]
+
+
+def _rmsprop(**options):
+    return partial(optax_rms.rmsprop, **options)
+
+
+# Factories that take the rate, or Rprop's first step size.
+RULES = {
+    "rmsprop": optax_rms.rmsprop,
+    "rmsprop-centered-momentum": _rmsprop(centered=True, momentum=0.9),
+    "rmsprop-nesterov-debiased": _rmsprop(momentum=0.9, nesterov=True, bias_correction=True),
+    "rmsprop-outside": _rmsprop(eps_in_sqrt=False, momentum=0.9, lr_in_momentum=False),
+    "rmsprop-16bit": _rmsprop(storage="16bit", bias_correction=True),
+    "rmsprop-8bit": _rmsprop(storage="8bit", centered=True, momentum=0.9),
+    **{variant: partial(optax_rms.rprop, variant=variant) for variant in VARIANTS},
+    "rprop-16bit": partial(optax_rms.rprop, variant="irprop+", storage="16bit"),
+    "smorms3": optax_rms.smorms3,
+}
+PRESETS = {
+    "torch_rmsprop": partial(presets.torch_rmsprop, weight_decay=0.1, maximize=True),
+    "torch_rprop": presets.torch_rprop,
+    "timm": partial(presets.timm_rmsprop, weight_decay=0.1, decoupled_decay=True, momentum=0.5),
+    "tf1": presets.tf1_rmsprop,
+    "keras": partial(presets.keras_rmsprop, weight_decay=0.1, clipnorm=1.0, storage="16bit"),
+    "legacy_keras": partial(presets.legacy_keras_rmsprop, decay=0.1, clipvalue=1.0),
+}
+STAGES = {
+    "scale_by_rms": lambda rate: optax_rms.scale_by_rms(eps=rate),
+    "scale_by_stddev": lambda rate: optax_rms.scale_by_stddev(eps=rate),
+    "scale_by_rprop": optax_rms.scale_by_rprop,
+}
+
+
+def each(table):
+    return pytest.mark.parametrize("make", table.values(), ids=table.keys())
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def tree(*leading, seed=0):
+    """A small tree of noise, or with a leading axis a stream of them."""
+    return {"bias": noise(*leading, 3, seed=seed), "kernel": noise(*leading, 2, 3, seed=seed + 1)}
+
+
+def scan(tx, params, grads, state=None, values=None):
+    """Feeds `tx` a stream of gradients. Returns the stream of updates and the last state."""
+    length = len(jax.tree.leaves(grads)[0])
+
+    def step(carry, item):
+        params, state = carry
+        updates, state = tx.update(item[0], state, params, value=item[1])
+        return (optax.apply_updates(params, updates), state), updates
+
+    tx = optax.with_extra_args_support(tx)
+    state = tx.init(params) if state is None else state
+    values = np.arange(length, dtype=np.float32) % 3 if values is None else values
+    (_, state), updates = jax.lax.scan(step, (params, state), (grads, values))
+    return updates, state
+
+
+def steps(tx, grads, dtype=jnp.float32, values=None):
+    """Minus the updates for a stream of gradients of one array, in float64."""
+    grads = jnp.asarray(grads, dtype)
+    updates, _ = scan(tx, jnp.zeros_like(grads[0]), grads, values=values)
+    return -np.asarray(updates).astype(complex if updates.dtype.kind == "c" else float)
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-7):
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=rtol, atol=atol), actual, expected)

@@ -1,0 +1,123 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from flax import serialization
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from support import assert_close, noise, scan, steps, tree
+
+import optax_rms
+
+
+def falling(count):
+    return 0.125 / 2 ** (count // 4)
+
+
+OPTIONS = [
+    {},
+    {"decay": 0.999, "eps": 1e-3},
+    {"decay": 0.0},
+    {"eps_in_sqrt": False, "eps": 1e-2},
+    {"initial_scale": 1.0},
+    {"centered": True},
+    {"centered": True, "eps_in_sqrt": False, "initial_scale": 0.5, "momentum": 0.5},
+    {"momentum": 0.9},
+    {"momentum": 0.9, "nesterov": True},
+    {"bias_correction": True, "decay": 0.99},
+]
+GRADS = noise(40, 6) * np.logspace(-4, 1, 6, dtype=np.float32)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_steps_equal_optax(options):
+    ours, theirs = (steps(m.rmsprop(falling, **options), GRADS) for m in (optax_rms, optax))
+    assert_close(ours, theirs)
+
+
+@given(
+    decay=st.floats(0.05, 0.999),
+    eps=st.sampled_from([0, 1e-10, 1e-3]),
+    eps_in_sqrt=st.booleans(),
+    scaling=st.sampled_from(
+        [{}, {"bias_correction": True}, {"initial_scale": 2}, {"centered": True}]
+    ),
+    momentum=st.sampled_from([{}, {"momentum": 0.8}, {"momentum": 0.6, "nesterov": True}]),
+    lr_in_momentum=st.booleans(),
+)
+def test_follows_the_formula(scaling, momentum, **options):
+    options |= scaling | momentum
+    with jax.enable_x64(True):
+        actual = steps(optax_rms.rmsprop(falling, **options), GRADS, jnp.float64)
+    assert_close(actual, reference.rmsprop(GRADS, falling, **options), rtol=1e-9, atol=1e-14)
+
+
+def test_centered_with_no_memory_has_no_variance():
+    options = {"decay": 0.0, "centered": True, "eps": 0.25}
+    assert_close(steps(optax_rms.rmsprop(1.0, **options), GRADS), 2 * GRADS)
+
+
+@pytest.mark.parametrize("name", ["scale_by_rms", "scale_by_stddev"])
+def test_scaling_stages_equal_optax(name):
+    ours, theirs = (getattr(m, name)(0.8, 1e-4, 0.5, False) for m in (optax_rms, optax))
+    assert_close(steps(ours, GRADS), steps(theirs, GRADS))
+
+
+@pytest.mark.parametrize("options", [{}, {"centered": True, "momentum": 0.9}], ids=str)
+def test_complex_leaves_scale_by_their_magnitude(options):
+    grads = noise(20, 3) + 1j * noise(20, 3, seed=1)
+    with jax.numpy_dtype_promotion("strict"):
+        actual = steps(optax_rms.rmsprop(0.1, **options), grads, jnp.complex64)
+    assert_close(actual, reference.rmsprop(grads, 0.1, **options))
+
+
+def test_the_quadratic_takes_59_iterations():
+    tx, x = optax_rms.rmsprop(0.1, decay=0.9, eps=1e-6), jnp.zeros(2)
+    state, iterations, grad = tx.init(x), 0, jnp.ones(2)
+    while jnp.abs(grad).max() >= 1e-4 and iterations < 100:
+        grad = 2 * (x - jnp.array([2.0, 3.0]))
+        update, state = tx.update(grad, state)
+        x, iterations = x + update, iterations + 1
+    assert iterations == 59
+    assert_close(x, np.array([2.0, 2.999983]), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("rate", [0.1, falling])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"bias_correction": True}], ids=str)
+def test_an_optax_checkpoint_opens_unchanged(rate, options):
+    ours, theirs = (m.rmsprop(rate, **options) for m in (optax_rms, optax))
+    _, saved = scan(theirs, tree(), tree(6))
+    restored = serialization.from_bytes(ours.init(tree()), serialization.to_bytes(saved))
+    grads = tree(seed=5)
+    assert_close(ours.update(grads, restored), theirs.update(grads, saved))
+
+
+@given(arrays(np.float32, (12, 4), elements=st.floats(2**-20, 2**20, width=32)))
+def test_a_step_is_at_most_the_rate_over_the_root_of_the_gain(grads):
+    assert np.all(_default_steps(grads) <= 10**0.5 * (1 + 1e-6))
+
+
+@jax.jit
+def _default_steps(grads):
+    return -scan(optax_rms.rmsprop(1.0), grads[0], grads)[0]
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_derivatives_match_finite_differences(x64, centered):
+    def total(settings, function):
+        options = {"centered": centered, "eps": 1e-3, "eps_in_sqrt": False}
+        return function(decay=settings[1], momentum=settings[2], **options)(settings[0]).sum()
+
+    grads, at = noise(6, 2).astype(float), np.array([1.5, 0.8, 0.5])
+
+    def ours(**options):
+        return lambda k: -scan(optax_rms.rmsprop(0.1, **options), grads[0], k * grads)[0]
+
+    def exact(**options):
+        return lambda k: reference.rmsprop(k * grads, 0.1, **options)
+
+    expected = [(total(at + h, exact) - total(at - h, exact)) / 2e-6 for h in 1e-6 * np.eye(3)]
+    assert_close(jax.grad(total)(at, ours), np.array(expected))
