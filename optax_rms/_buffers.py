@@ -90,8 +90,9 @@ def filled_like(param: Any, value: Any, dtype: Any = None) -> Array:
     """An array sharded as `param` is, by default in its working dtype."""
     filled = jnp.full_like(param, value, dtype or working_dtype(param))
     if isinstance(param, jax.core.Tracer):
-        # Under jit, only what depends on a parameter's value inherits its sharding.
-        return lax.select(jnp.isnan(param), filled, filled)
+        # Under jit, only what depends on a parameter's value inherits its sharding. The barrier
+        # hides from XLA that this does not.
+        return lax.select(jnp.isnan(param), filled, lax.optimization_barrier(filled))
     return filled
 
 
