@@ -99,10 +99,11 @@ class Log8(NamedTuple):
         return from_bits(jnp.maximum(_octave_above(self.peak) - depth, 0))
 
     def store(self, value: Array, next_peak: NextPeak) -> "Log8":
+        peak = lax.stop_gradient(next_peak(self.peak))
         # Inside shard_map a reduction sees one shard, but the shards of a leaf share its peak.
-        peak = lax.pmax(
-            lax.stop_gradient(next_peak(self.peak)), jax.sharding.get_abstract_mesh().manual_axes
-        )
+        # JAX refuses one pmax over axes of which the leaf is split along some only.
+        for axis in jax.sharding.get_abstract_mesh().manual_axes:
+            peak = lax.pmax(peak, axis)
         peak = lax.optimization_barrier(peak)  # or every kernel that reads it recomputes it
         octaves = (_octave_above(peak) - to_bits(value)) >> 3  # fixed point, 20 places
         code = jnp.minimum(octaves * _CODES_PER_OCTAVE, octaves + (_TAIL_OFFSET << 20))

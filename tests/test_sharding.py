@@ -1,0 +1,126 @@
+"""State is sharded as its parameter is, and steps equal one device's."""
+
+import re
+from functools import cache, partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_close, each, noise
+
+from optax_rms import compensate_rounding, presets, rmsprop, rprop, smorms3
+from optax_rms.interop import convert_state
+
+heavy = partial(rmsprop, 0.005, centered=True, momentum=0.9)
+TXS = {
+    "rmsprop": heavy(),
+    "rmsprop-16bit": heavy(storage="16bit"),
+    "rmsprop-8bit": heavy(storage="8bit"),
+    "rprop": rprop(0.1),
+    "rprop-16bit": rprop(0.1, variant="irprop+", storage="16bit"),
+    "smorms3": smorms3(0.1),
+    "preset": presets.torch_rmsprop(0.02, weight_decay=0.1),
+    "compensated": optax.chain(rmsprop(0.03), compensate_rounding()),
+}
+SPECS = {"matrix": P("x", "y"), "vector": P(("x", "y")), "half": P(None, "x"), "whole": P()}
+SHAPES = {"matrix": (128, 64), "vector": (16,), "half": (3, 8), "whole": (5,)}
+COLLECTIVE = r"all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+
+
+def sample(seed):
+    """Noise whose scale differs between shards."""
+    tree = {
+        k: noise(*s, seed=seed) * np.logspace(-2, 1, s[-1], dtype="f") for k, s in SHAPES.items()
+    }
+    return tree | {"half": tree["half"].astype(jnp.bfloat16)}
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+def shard(tree, mesh):
+    return jax.device_put(tree, {name: NamedSharding(mesh, SPECS[name]) for name in SPECS})
+
+
+def step(tx, params, state, grads):
+    updates, state = tx.update(grads, state, params, value=1.0)
+    return optax.apply_updates(params, updates), state
+
+
+def train(step, state, place):
+    params = place(sample(0))
+    for seed in range(1, 6):
+        params, state = step(params, state, place(sample(seed)))
+    return params, state
+
+
+@cache
+def on_one_device(tx):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(train(jax.jit(partial(step, tx)), tx.init(sample(0)), lambda x: x))
+
+
+def assert_sharded_alike(tx, state, params):
+    def is_alike(leaf, param):
+        assert leaf.sharding.is_equivalent_to(param.sharding, leaf.ndim)
+
+    optax.tree_map_params(tx, is_alike, state, params)
+
+
+def check(tx, jitted, state, mesh, may_reduce):
+    params = shard(sample(0), mesh)
+    assert_sharded_alike(tx, state, params)
+    found = set(re.findall(COLLECTIVE, jitted.lower(params, state, params).compile().as_text()))
+    assert found <= ({"all-reduce"} if may_reduce else set())
+    result = train(jitted, state, partial(shard, mesh=mesh))
+    assert_sharded_alike(tx, result[1], params)
+    chex.assert_trees_all_equal(jax.device_get(result[0]), on_one_device(tx)[0])
+    # XLA fuses a scalar multiply and add in one program and not in another, as for the 8-bit peak.
+    assert_close(jax.device_get(result[1]), on_one_device(tx)[1], rtol=2e-7, atol=0)
+
+
+@each(TXS)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_on_a_mesh(make, axis_type):
+    tx, mesh = make, mesh_of(axis_type)
+    on_one_device(tx)
+    with jax.set_mesh(mesh):
+        params = shard(sample(0), mesh)
+        assert_sharded_alike(tx, tx.init(params), params)
+        state = jax.jit(tx.init)(params)
+        check(tx, jax.jit(partial(step, tx)), state, mesh, tx is TXS["rmsprop-8bit"])
+
+
+@each(TXS)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_init_with_no_mesh_in_context(make, axis_type):
+    params = shard(sample(0), mesh_of(axis_type))
+    for init in (make.init, jax.jit(make.init)):
+        assert_sharded_alike(make, init(params), params)
+
+
+@each(TXS)
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_in_shard_map(make, check_vma):
+    tx, mesh = make, mesh_of(AxisType.Auto)
+    specs = optax.tree_map_params(
+        tx, lambda _, spec: spec, tx.init(sample(0)), SPECS, transform_non_params=lambda _: P()
+    )
+    manual = partial(jax.shard_map, mesh=mesh, check_vma=check_vma)
+    state = jax.jit(manual(tx.init, in_specs=(SPECS,), out_specs=specs))(shard(sample(0), mesh))
+    mapped = manual(partial(step, tx), in_specs=(SPECS, specs, SPECS), out_specs=(SPECS, specs))
+    check(tx, jax.jit(mapped), state, mesh, tx is TXS["rmsprop-8bit"])
+
+
+def test_convert_state_takes_the_sharding_of_like():
+    params, tx = shard(sample(0), mesh_of(AxisType.Auto)), TXS["rmsprop-8bit"]
+    state = convert_state(on_one_device(TXS["rmsprop"])[1], tx.init(params))
+    assert_sharded_alike(tx, state, params)
+    back = convert_state(state, TXS["rmsprop"].init(params))
+    assert_close(back, on_one_device(TXS["rmsprop"])[1], rtol=0.2)
