@@ -1,0 +1,1 @@
+"""What the examples share: data, models, a training loop and a way to report."""

@@ -1,0 +1,25 @@
+"""The example, pages and docstrings that need PyTorch, Keras or Flax NNX."""
+
+import resume_from_torch
+from test_docs import docstrings, pages, run_docstring, run_page
+
+
+def test_a_cnn_resumes_exactly_where_naive_ports_do_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = resume_from_torch.run()
+    gaps = {name: resume_from_torch.gap(r, results[1]["PyTorch"]) for name, r in results[1].items()}
+    assert max(gaps["from_torch"]) < 1e-9
+    assert min(gaps["optax, momentum copied"]) > 10
+    assert min(gaps["optax, momentum rescaled"]) > 0.01
+    resume_from_torch.show(results)
+    assert (tmp_path / "out/resume_from_torch.png").exists()
+
+
+@pages(with_peers=True)
+def test_page(page):
+    run_page(page)
+
+
+@docstrings(with_peers=True)
+def test_docstring_example(name):
+    run_docstring(name)

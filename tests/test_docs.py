@@ -1,0 +1,63 @@
+"""The manual's code and the docstrings' examples run. `tests/peers` runs those that need a peer."""
+
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import optax_rms
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (optax_rms, optax_rms.presets, optax_rms.interop)
+    for name in module.__all__
+    if callable(getattr(module, name))
+}
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
+
+
+def needs_peer(code):
+    return bool(re.search(r"(import|from flax import) (torch|keras|nnx)\b", code))
+
+
+def pages(*, with_peers):
+    found = [page for page in PAGES if code_in(page) and needs_peer(code_in(page)) == with_peers]
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+
+
+def docstrings(*, with_peers):
+    found = [name for name in PUBLIC if needs_peer(PUBLIC[name].__doc__) == with_peers]
+    return pytest.mark.parametrize("name", found)
+
+
+def run_page(page):
+    exec(compile(code_in(page), page.name, "exec"), {})
+
+
+def run_docstring(name):
+    (test,) = doctest.DocTestFinder().find(PUBLIC[name], globs={})
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+@pages(with_peers=False)
+def test_page(page):
+    run_page(page)
+
+
+@docstrings(with_peers=False)
+def test_docstring_example(name):
+    run_docstring(name)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_argument_is_described(name):
+    described = re.findall(r"^  (\w+): ", inspect.getdoc(PUBLIC[name]), re.M)
+    assert described == list(inspect.signature(PUBLIC[name]).parameters)
