@@ -49,7 +49,10 @@ def test_state_is_small_and_is_updated_in_place(make, dtype, request):
     factory, expected = make
     state, temporary = bytes_per_parameter(factory(0.01), dtype)
     assert state == pytest.approx(expected, abs=0.002)
-    assert temporary < (0.25 if "8bit" in request.node.name else 0.01)
+    if "8bit" not in request.node.name:
+        assert temporary < 0.01
+    else:  # an older XLA copies the gradient to find its peak
+        assert temporary < (0.25 if jax.__version_info__ >= (0, 10, 2) else 4.25)
 
 
 @pytest.mark.parametrize("tx", [rmsprop(0.1, **HEAVY), rprop(0.1), smorms3(0.1)])

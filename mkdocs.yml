@@ -1,0 +1,35 @@
+site_name: optax-rms
+site_description: Rprop and RMSprop for JAX
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer]
+nav:
+  - Home: index.md
+  - Choosing a rule: choosing.md
+  - The rules: rules.md
+  - Porting: porting.md
+  - Precision and memory: precision.md
+  - Many devices: devices.md
+  - Performance: performance.md
+  - API reference: api.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            separate_signature: true
+            docstring_section_style: list
