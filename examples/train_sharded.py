@@ -1,5 +1,6 @@
 """Trains a transformer on a mesh with 8-bit state, stops, and resumes from a checkpoint."""
 
+import statistics
 import tempfile
 from functools import partial
 
@@ -33,7 +34,7 @@ def train(directory, until):
     with jax.set_mesh(mesh), ocp.CheckpointManager(directory) as checkpoints:
         params = jax.device_put(transformer.init(seed=0), by_rows)
         state = jax.jit(tx.init)(params)  # sharded as the parameters are
-        start = checkpoints.latest_step() or 0
+        start, losses = checkpoints.latest_step() or 0, []
         if start:
             like = ocp.args.StandardRestore((params, state))
             params, state = checkpoints.restore(start, args=like)
@@ -41,9 +42,9 @@ def train(directory, until):
         for count in range(start + 1, until + 1):
             batch = transformer.batches(seed=count, steps=1, size=4 * mesh.size)[0]
             params, state, loss = step(params, state, jax.device_put(batch, by_rows))
-            loss = float(loss)
+            losses.append(float(loss))
             if count % 25 == 0:
-                print(f"Step {count:3}: loss {loss:.3f}")
+                print(f"Step {count:3}: loss {statistics.mean(losses[-25:]):.3f}")
         checkpoints.save(until, args=ocp.args.StandardSave((params, state)))
     return params, state
 

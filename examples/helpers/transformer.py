@@ -19,8 +19,8 @@ def init(seed):
 
     shapes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
     return {
-        "characters": matrix(CHARACTERS, WIDTH),
-        "positions": matrix(CONTEXT, WIDTH),
+        "characters": jax.random.normal(next(keys), (CHARACTERS, WIDTH)),
+        "positions": jax.random.normal(next(keys), (CONTEXT, WIDTH)),
         "layers": [
             {name: matrix(n * WIDTH, m * WIDTH) for name, (n, m) in shapes.items()}
             for _ in range(LAYERS)
