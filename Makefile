@@ -44,7 +44,7 @@ bench: $(VENV)/has-bench
 gallery: $(VENV)/has-examples $(VENV)-peers/ready
 	set -e; for name in $(GALLERY); do $(BIN)/python examples/$$name.py; done
 	$(VENV)-peers/bin/python examples/resume_from_torch.py
-	mkdir -p docs/pictures && cp $(GALLERY:%=out/%.png) out/resume_from_torch.png docs/pictures
+	cp $(GALLERY:%=out/%.png) out/resume_from_torch.png docs/pictures
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --strict

@@ -4,7 +4,8 @@ use_directory_urls: false
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, toc.integrate]
+extra_css: [tables.css]
 nav:
   - Home: index.md
   - Choosing a rule: choosing.md
