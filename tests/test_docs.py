@@ -38,7 +38,9 @@ def docstrings(*, with_peers):
 
 
 def run_page(page):
-    exec(compile(code_in(page), page.name, "exec"), {})
+    names = {}
+    exec(compile(code_in(page), page.name, "exec"), names)
+    return names
 
 
 def run_docstring(name):
@@ -50,6 +52,10 @@ def run_docstring(name):
 @pages(with_peers=False)
 def test_page(page):
     run_page(page)
+
+
+def test_the_readme_s_loop_finds_the_minimum():
+    assert run_page(ROOT / "README.md")["params"].tolist() == pytest.approx([2, 3], abs=1e-4)
 
 
 @docstrings(with_peers=False)
