@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -142,10 +142,14 @@ class Layout:
         label_of = {name: f"group{i}" for i, group in enumerate(groups) for name in group.names}
         labels = self.label(label_of, "frozen")
 
-        def part(label: str, kind: str) -> Any:
+        @cache
+        def whole(kind: str) -> Any:
             tensors = {name: saved[name].get(kind, t).copy() for name, t in self._trained.items()}
-            tree = self._apply(tensors)
-            return split(jax.tree.map(lambda at, x: x if at == label else None, labels, tree))
+            return self._apply(tensors)
+
+        def part(label: str, kind: str) -> Any:
+            tree = jax.tree.map(lambda at, x: x if at == label else None, labels, whole(kind))
+            return split(tree)
 
         txs: dict[Any, Any] = {f"group{i}": group.tx for i, group in enumerate(groups)}
         states = {f"group{i}": g.state(partial(part, f"group{i}")) for i, g in enumerate(groups)}
