@@ -75,6 +75,13 @@ def assert_same_leaves(name: str, tree: Any, params: Any, *, may_skip: bool = Fa
         chex.assert_trees_all_equal_structs(tree, params, custom_message=message)
 
 
+def missing_params(needed_by: str) -> ValueError:
+    """The error for an `update` that needs the weights and was given none."""
+    return ValueError(
+        f"{needed_by} needs the weights, but params is None. Call update(grads, state, params)."
+    )
+
+
 def params_for(grads: Any, params: Any) -> Any:
     """The parameter of each gradient, asserted to have its shape and its kind of number."""
     param_at = dict(jax.tree.leaves_with_path(params))

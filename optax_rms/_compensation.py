@@ -71,10 +71,7 @@ def compensate_rounding() -> optax.GradientTransformationExtraArgs:
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         if params is None:
-            raise ValueError(
-                "compensate_rounding needs the weights, but params is None. "
-                "Call update(grads, state, params)."
-            )
+            raise _checks.missing_params("compensate_rounding")
         _checks.assert_stages(state, [CompensationState])
         residual = _buffers.opened(Signed16, "residual", state.residual)
         halves = jax.tree.map(

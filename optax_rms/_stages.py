@@ -81,10 +81,7 @@ def surround(
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         if decay is not None and params is None:
-            raise ValueError(
-                f"weight_decay={decay} needs the weights, but params is None. "
-                "Call update(grads, state, params)."
-            )
+            raise _checks.missing_params(f"weight_decay={decay}")
         # Checked now, since the stages could broadcast or cast a bad gradient into a good one.
         weights = _checks.params_for(updates, updates if decay is None else params)
         with jax.numpy_dtype_promotion("standard"):  # injected scalars meet leaves of any dtype
