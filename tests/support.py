@@ -44,6 +44,12 @@ STAGES = {
     "scale_by_stddev": lambda rate: optax_rms.scale_by_stddev(eps=rate),
     "scale_by_rprop": optax_rms.scale_by_rprop,
 }
+ALL = RULES | PRESETS | STAGES
+
+
+def options_of(make):
+    """The options that a table has fixed for a factory."""
+    return getattr(make, "keywords", {})
 
 
 def each(table):

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from step_time import compile_step, transformer
-from support import VARIANTS, each
+from step_time import HEAVY, compile_step, transformer
+from support import VARIANTS, each, options_of
 
 from optax_rms import presets, rmsprop, rprop, smorms3
 
 SHAPES = transformer(128, 1, 1024, 64)
-HEAVY = {"centered": True, "momentum": 0.9}
 
 # Each factory with the bytes of state for each parameter.
 CASES = {
@@ -45,11 +44,11 @@ def bytes_per_parameter(tx, dtype):
 
 @each(CASES)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_state_is_small_and_is_updated_in_place(make, dtype, request):
+def test_state_is_small_and_is_updated_in_place(make, dtype):
     factory, expected = make
     state, temporary = bytes_per_parameter(factory(0.01), dtype)
     assert state == pytest.approx(expected, abs=0.002)
-    if "8bit" not in request.node.name:
+    if options_of(factory).get("storage") != "8bit":
         assert temporary < 0.01
     else:  # an older XLA copies the gradient to find its peak
         assert temporary < (0.25 if jax.__version_info__ >= (0, 10, 2) else 4.25)

@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import PRESETS, RULES, STAGES, assert_close, each, scan, tree
+from support import ALL, PRESETS, RULES, STAGES, assert_close, each, options_of, scan, tree
 
 import optax_rms
 
-ALL = RULES | PRESETS | STAGES
-COMPACT = {"rmsprop-16bit", "rmsprop-8bit", "rprop-16bit", "keras"}
 COMPENSATED = {
     "compensated": lambda rate: optax.chain(
         optax_rms.rmsprop(rate), optax_rms.compensate_rounding()
@@ -80,7 +78,7 @@ def test_grad_through_a_step(make):
         _, state = scan(tx, PARAMS, GRADS)
         return jax.jit(jax.grad(lambda g: tx.update(g, state)[0]["bias"].sum()))(PARAMS)["bias"]
 
-    options = getattr(make, "keywords", {})
+    options = options_of(make)
     shared = {name: options[name] for name in options.keys() - {"storage", "lr_in_momentum"}}
     rtol = 0.2 if "storage" in options else 1e-4
     assert_close(slope(make(RATE)), slope(optax.rmsprop(RATE, **shared)), rtol=rtol, atol=rtol / 20)
@@ -89,8 +87,8 @@ def test_grad_through_a_step(make):
 @each(ALL | COMPENSATED)
 @pytest.mark.parametrize("is_x64", [False, True], ids=["x32", "x64"])
 @pytest.mark.parametrize("is_injected", [False, True], ids=["plain", "injected"])
-def test_types_never_change_under_strict_promotion(make, is_x64, is_injected, request):
-    is_full = not any(name in request.node.callspec.id for name in COMPACT)
+def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
+    is_full = "storage" not in options_of(make)
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32] + [jnp.float64] * (is_x64 and is_full)
     strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
     with jax.enable_x64(is_x64), strict[0], strict[1]:
@@ -108,7 +106,7 @@ def test_types_never_change_under_strict_promotion(make, is_x64, is_injected, re
 @each(ALL)
 def test_inject_hyperparams(make):
     tx = optax.inject_hyperparams(make)(RATE)
-    rtol = 1e-4 if "storage" not in getattr(make, "keywords", {}) else 0.01
+    rtol = 1e-4 if "storage" not in options_of(make) else 0.01
     assert_close(scan(tx, PARAMS, GRADS)[0], baseline(make), rtol=rtol)
 
 
@@ -184,7 +182,7 @@ def test_params_are_optional(make):
 
 @each({name: make for name, make in (RULES | PRESETS).items() if "rprop" not in name})
 def test_a_schedule_adds_the_only_count(make):
-    if getattr(make, "keywords", {}).get("bias_correction"):
+    if options_of(make).get("bias_correction"):
         make = lambda rate, make=make: make(rate, bias_correction=False)  # noqa: E731
     _, state = scan(make(optax.constant_schedule(RATE)), PARAMS, GRADS)
     assert optax.tree.get(state, "count") == 4

@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import PRESETS, RULES, STAGES, each, tree
+from support import ALL, RULES, STAGES, each, tree
 
 import optax_rms
 from optax_rms import rmsprop, rprop, smorms3
 
 SCHEDULE = optax.constant_schedule(0.1)
-ALL = RULES | PRESETS | STAGES
 
 
 @pytest.mark.parametrize(

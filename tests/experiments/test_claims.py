@@ -6,8 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-
-VARIANTS = ["irprop-", "irprop+", "rprop-", "rprop+"]
+from support import VARIANTS
 
 
 @pytest.fixture
