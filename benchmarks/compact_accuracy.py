@@ -1,47 +1,68 @@
 """How far RMSprop's steps with compact state are from those with full state."""
 
+import sys
+from functools import partial
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a bare checkout
+
 import optax_rms
 
-DECAYS = {"16bit": 0.999, "8bit": 0.99}
 SHAPE = (64, 64)
-SCALES = 10 ** jax.random.uniform(jax.random.key(0), SHAPE, jnp.float32, minval=-3, maxval=0)
 
 
-def three_decades(is_late, key):
-    return SCALES.at[::2].multiply(jnp.where(is_late, 0.1, 1))
+def scales(low, high):
+    """Each element's scale, spread evenly over the decades from `low` to `high`."""
+    return np.geomspace(low, high, np.prod(SHAPE), dtype=np.float32).reshape(SHAPE)
 
 
-def rare_rows(is_late, key):
-    return SCALES * jax.random.bernoulli(key, jnp.logspace(-2.5, 0, SHAPE[0]))[:, None]
+def gaussian(low, high, t, is_late):
+    return scales(low, high) * jax.random.normal(jax.random.key(t), SHAPE)
 
 
-# The scale of each element's Gaussian gradient, in the first half of a run and in the second.
+ordinary = partial(gaussian, 1e-3, 1.0)
+
+
+def rare_rows(t, is_late):
+    is_seen = jax.random.bernoulli(jax.random.key(-t - 1), jnp.logspace(-2.5, 0, SHAPE[0]))
+    return ordinary(t, is_late) * is_seen[:, None]
+
+
+def steady(t, is_late):
+    return scales(1e-3, 1.0) + 1e-3 * ordinary(t, is_late)
+
+
+# The gradients at step t, which may change halfway through a run, and RMSprop's options.
 STREAMS = {
-    "Three decades": three_decades,
-    "Rare rows": rare_rows,
-    "An outlier, 300 times": lambda *_: SCALES.at[0, 0].set(300),
-    "An outlier, 10⁶ times": lambda *_: SCALES.at[0, 0].set(1e6),
-    "A jump, 10⁶ times": lambda is_late, _: SCALES * jnp.where(is_late, 1e6, 1),
-    "A fall, 10 times": lambda is_late, _: SCALES * jnp.where(is_late, 0.1, 1),
+    "From 1e-8 to 1e3": (partial(gaussian, 1e-8, 1e3), {}),
+    "From 1e3 to 1e8": (partial(gaussian, 1e3, 1e8), {}),
+    "Rare rows": (rare_rows, {}),
+    "An outlier of 1e30": (lambda *at: ordinary(*at).at[0, 0].set(1e30), {}),
+    "Centered": (ordinary, {"centered": True}),
+    "A jump, 1,000 times": (lambda t, late: ordinary(t, late) * jnp.where(late, 1e3, 1), {}),
+    "A fall, 10 times": (lambda t, late: ordinary(t, late) * jnp.where(late, 0.1, 1), {}),
+    "A fall, 1,000 times": (lambda t, late: ordinary(t, late) * jnp.where(late, 1e-3, 1), {}),
+    "A period of 89 steps": (lambda t, late: ordinary(t % 89, late), {}),
+    "A period of 144 steps": (lambda t, late: ordinary(t % 144, late), {}),
+    "Centered, steady to 0.1%": (steady, {"centered": True}),
 }
+COLUMNS = [("16bit", 0.999), ("8bit", 0.99), ("8bit", 0.999)]
 
 
-def step_ratios(storage, stream, scale=1.0, decay=None, **options):
+def step_ratios(storage, decay, stream, **options):
     """The 1st and 99th percentiles of compact step ÷ full step, in each of 20 parts of a run.
 
     A part lasts 1/(1 − decay) steps, and ten of its steps are sampled.
     """
-    decay = decay or DECAYS[storage]
     gap = round(0.1 / (1 - decay))
     txs = [optax_rms.rmsprop(1.0, decay, eps=0, storage=s, **options) for s in (storage, "full")]
 
     def step(t, carry):
-        keys = jax.random.split(jax.random.key(t))
-        grad = scale * STREAMS[stream](t >= 100 * gap, keys[0]) * jax.random.normal(keys[1], SHAPE)
+        grad = stream(t, t >= 100 * gap)
         updates, states = zip(
             *(tx.update(grad, s) for tx, s in zip(txs, carry[1], strict=True)), strict=True
         )
@@ -51,23 +72,25 @@ def step_ratios(storage, stream, scale=1.0, decay=None, **options):
         carry = jax.lax.fori_loop(index * gap, (index + 1) * gap, step, carry)
         return carry, carry[0]
 
-    start = SCALES, tuple(tx.init(SCALES) for tx in txs)
+    zeros = jnp.zeros(SHAPE)
+    start = zeros, tuple(tx.init(zeros) for tx in txs)
     ratios = jax.lax.scan(sample, start, jnp.arange(200))[1].reshape(20, -1)
     return np.nanpercentile(ratios, [1, 99], axis=1).T
 
 
-def main():
-    columns = [("16bit", 0.999), ("8bit", 0.99), ("8bit", 0.999)]
-    print("| Gradients | " + " | ".join(f"{s}, decay {d}" for s, d in columns) + " |")
-    print("|---|" + "---|" * len(columns))
-    for stream in STREAMS:
-        runs = [step_ratios(storage, stream, decay=decay) for storage, decay in columns]
-        cells = [
-            f"{r[-1, 0]:.2f} to {r[-1, 1]:.2f} ({r[:, 0].min():.2f} to {r[:, 1].max():.2f})"
-            for r in runs
-        ]
-        print(f"| {stream} | {' | '.join(cells)} |")
+def row(name):
+    """The row of the manual's table for one stream."""
+    stream, options = STREAMS[name]
+    runs = [step_ratios(storage, decay, stream, **options) for storage, decay in COLUMNS]
+    cells = [
+        f"{r[-1, 0]:.2f} to {r[-1, 1]:.2f} ({r[:, 0].min():.2f} to {r[:, 1].max():.2f})"
+        for r in runs
+    ]
+    return f"| {name} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
-    main()
+    print("| Gradients | " + " | ".join(f"{s}, decay {d}" for s, d in COLUMNS) + " |")
+    print("|---|" + "---|" * len(COLUMNS))
+    for name in STREAMS:
+        print(row(name), flush=True)

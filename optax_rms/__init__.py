@@ -1,15 +1,19 @@
 """Rprop and RMSprop as optax gradient transformations."""
 
 from optax_rms import interop, presets
+from optax_rms._clipping import clip_by_global_norm
 from optax_rms._compensation import compensate_rounding
 from optax_rms._rmsprop import rmsprop, scale_by_rms, scale_by_stddev
-from optax_rms._rprop import rprop, scale_by_rprop, step_sizes
+from optax_rms._rprop import rprop, scale_by_rprop
 from optax_rms._smorms3 import smorms3
+from optax_rms._state import read_state, step_sizes, write_state
 
 __all__ = [
+    "clip_by_global_norm",
     "compensate_rounding",
     "interop",
     "presets",
+    "read_state",
     "rmsprop",
     "rprop",
     "scale_by_rms",
@@ -17,4 +21,5 @@ __all__ = [
     "scale_by_stddev",
     "smorms3",
     "step_sizes",
+    "write_state",
 ]

@@ -1,45 +1,52 @@
 """Carries forward what rounding takes from the updates of half-precision weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import Array, lax
+from jax import Array
+from jax.tree_util import KeyPath, keystr
 
-from optax_rms import _buffers, _checks
-from optax_rms._storage import Signed16
+from optax_rms._engine import checks, creation, trees
+from optax_rms._engine.leaf import compiled
+from optax_rms._engine.rule import Rule, kept, passing
+from optax_rms._rules import compensation as formulas
+from optax_rms._storage import SIGNED16
+from optax_rms._storage.codec import hold
+from optax_rms._types import Transformation, Tree
 
 
 class CompensationState(NamedTuple):
     """What each weight is still owed."""
 
-    residual: Signed16
+    residual: Tree
 
 
-def _round_to(x: Array, dtype: Any) -> Array:
-    """A float32 rounded as a cast would round it. XLA may skip a cast there and back."""
-    info = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=info.nmant)
-    if dtype != jnp.float16:
-        return rounded
-    spacing = float(info.smallest_subnormal)
-    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, rounded)
+_RULE = Rule(
+    formulas.Values,
+    (passing(formulas.move), kept("residual", formulas.residual, SIGNED16)),
+    formulas.update,
+    is_guarded=False,
+)
 
 
-@_buffers.leaf_rule
-def _rule(
-    update: Array, cells: dict[str, Signed16], _: None, param: Array
-) -> tuple[Array, dict[str, Signed16]]:
-    weight, residual = param.astype(jnp.float32), cells["residual"].load()
-    owed = update.astype(jnp.float32) + residual
-    move = _round_to(_round_to(weight + owed, param.dtype) - weight, update.dtype)
-    left = owed - (_round_to(weight + move, param.dtype) - weight)
-    left = jnp.where(jnp.isfinite(left), left, residual)
-    return move.astype(update.dtype), {"residual": cells["residual"].store(left)}
+@compiled()
+def _step(updates: Tree, state: CompensationState, weights: Tree) -> tuple[Tree, Tree]:
+    moves, held = trees.run(_RULE, updates, state._asdict(), lambda *_: None, weights)
+    return moves, CompensationState(**held)
 
 
-def compensate_rounding() -> optax.GradientTransformationExtraArgs:
+def _is_half(path: KeyPath, param: Array) -> bool:
+    dtype = jnp.result_type(param)
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 2:
+        raise TypeError(
+            f"params{keystr(path)} has dtype {dtype}, but compensate_rounding is for bfloat16 and "
+            "float16. Train a copy in one of those, and cast it to compute with it."
+        )
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def compensate_rounding() -> Transformation:
     """Keeps steps that are too small for a bfloat16 or float16 weight, until they add up.
 
     ```text
@@ -47,7 +54,8 @@ def compensate_rounding() -> optax.GradientTransformationExtraArgs:
     ```
 
     It goes last in a chain, and its `update` needs `params`. The residual r takes 2 bytes for
-    each parameter, and is rounded stochastically. Updates to wider leaves pass through.
+    each parameter, and is rounded stochastically. Updates to wider leaves pass through, and
+    weights of fewer than 16 bits are an error.
 
     Returns:
       A gradient transformation.
@@ -64,25 +72,23 @@ def compensate_rounding() -> optax.GradientTransformationExtraArgs:
       0.90
     """
 
-    def init(params: Any) -> CompensationState:
+    def init(params: Tree) -> CompensationState:
         # Wider leaves get a residual too, since a state has to be shaped like the parameters.
-        zeros = jax.tree.map(lambda p: _buffers.filled_like(p, 0, jnp.bfloat16), params)
-        return CompensationState(_buffers.constant(Signed16, "residual", zeros, 0.0))
+        jax.tree.map_with_path(_is_half, params)
+        zeros = jax.tree.map(lambda param: creation.filled_like(param, 0, jnp.uint16), params)
+        layout = SIGNED16.layout
+        return CompensationState(hold(layout, zeros, creation.first_phase(layout, "residual")))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        if params is None:
-            raise _checks.missing_params("compensate_rounding")
-        _checks.assert_stages(state, [CompensationState])
-        residual = _buffers.opened(Signed16, "residual", state.residual)
-        halves = jax.tree.map(
-            lambda u, p: u if jnp.result_type(p) in (jnp.bfloat16, jnp.float16) else None,
-            updates,
-            _checks.params_for(updates, params),
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra_args: object
+    ) -> tuple[Tree, Tree]:
+        checks.assert_stages(state, [CompensationState])
+        weights = checks.weights_for(updates, params, "compensate_rounding")
+        halves, weights = (
+            jax.tree.map_with_path(lambda at, x, w: x if _is_half(at, w) else None, tree, weights)
+            for tree in (updates, weights)
         )
-        moves, held = _buffers.apply_rule(
-            _rule, halves, {"residual": residual}, lambda _: None, params
-        )
-        updates = jax.tree.map(lambda u, move: u if move is None else move, updates, moves)
-        return updates, CompensationState(**held)
+        moves, state = _step(halves, state, weights)
+        return jax.tree.map(lambda u, move: u if move is None else move, updates, moves), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)

@@ -1,24 +1,23 @@
-"""Arithmetic that stays in range, for one array."""
-
-from typing import Any
+"""Arithmetic that stays in range and rounds as asked, for one array."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 
-def working_dtype(array: Any) -> jnp.dtype:
+def working_dtype(array: ArrayLike | DTypeLike) -> jnp.dtype:
     """float32, or the array's own type where that is wider."""
     dtype = jnp.result_type(array)
     return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
 
 
-def widen(array: Any) -> Array:
+def widen(array: ArrayLike) -> Array:
     """`array` in its working dtype."""
     return jnp.asarray(array, working_dtype(array))
 
 
-def narrow(update: Array, dtype: Any) -> Array:
+def narrow(update: Array, dtype: DTypeLike) -> Array:
     """Casts an update; one too large for float16 saturates instead of becoming infinite."""
     if dtype == jnp.float16:
         largest = float(jnp.finfo(dtype).max)
@@ -26,23 +25,39 @@ def narrow(update: Array, dtype: Any) -> Array:
     return update.astype(dtype)
 
 
-def largest_square(dtype: Any) -> float:
+def largest_square(dtype: DTypeLike) -> float:
     """Where mean squares saturate: 5e36 in float32, which leaves room to add and round them."""
     return float(jnp.finfo(dtype).max) / 64
 
 
-def saturate(grad: Array, dtype: Any) -> Array:
+def saturate(grad: Array, dtype: DTypeLike) -> Array:
     """Casts a gradient, and limits it to the root of `largest_square`."""
     if jnp.iscomplexobj(grad):
         part = jnp.finfo(dtype).dtype
         return lax.complex(saturate(grad.real, part), saturate(grad.imag, part))
-    limit = largest_square(dtype) ** 0.5
-    return jnp.clip(grad.astype(dtype), -limit, limit)
+    limit = jnp.asarray(largest_square(dtype) ** 0.5, dtype)
+    return lax.clamp(-limit, grad.astype(dtype), limit)
 
 
 def abs_sq(x: Array) -> Array:
     """|x|², as a real array."""
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+def sign_of(x: Array) -> Array:
+    """−1, 0 or 1 as an int32, and 0 for NaN."""
+    return (x > 0).astype(jnp.int32) - (x < 0).astype(jnp.int32)
+
+
+def nan_where(condition: Array, x: Array) -> Array:
+    """`x`, or NaN. A constant NaN would trip `jax.debug_nans` even where it is not chosen."""
+    return x + lax.bitcast_convert_type(-condition.astype(jnp.int32), jnp.float32)
+
+
+def clamp(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
+    """`jnp.clip`, but with the whole derivative at the ends of the range. `high` wins."""
+    x = jnp.where(x < low, low, x)
+    return jnp.where(x > high, high, x)
 
 
 @jax.custom_jvp
@@ -70,26 +85,49 @@ def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
         return y, (tangents[0] - y * tangents[1]) / primals[1]
 
 
-def real_scalar(value: Any, dtype: Any) -> Array:
+def real_scalar(value: ArrayLike, dtype: DTypeLike) -> Array:
     """A setting in the real type that goes with `dtype`."""
     return jnp.asarray(value, jnp.finfo(dtype).dtype)
 
 
-def off_zero(value: Any, dtype: Any) -> Array:
-    """A setting that is added to a denominator, raised just enough that 0/0 is 0."""
-    return jnp.maximum(real_scalar(value, dtype), jnp.finfo(dtype).tiny)
+def within(value: ArrayLike, dtype: DTypeLike, low: float, high: float | None = None) -> Array:
+    """A setting held in its range, which a traced schedule can leave by a rounding error."""
+    high = float(jnp.finfo(dtype).max) if high is None else high
+    return clamp(real_scalar(value, dtype), low, high)
 
 
-def largest_finite(array: Array) -> Array:
-    """The largest magnitude in an array, leaving out NaN and infinity.
+def off_zero(value: ArrayLike, dtype: DTypeLike) -> Array:
+    """A setting raised just enough that 0 divided by it is 0, and that it can grow by a factor."""
+    return within(value, dtype, float(jnp.finfo(dtype).tiny))
 
-    Masking each element takes a temporary on the CPU. So a large array is reduced by rows first,
-    and may lose a bad element's whole row.
-    """
-    if array.size <= 2**12:
-        sizes = jnp.abs(array)
-    elif array.dtype.itemsize >= 4:
-        sizes = jnp.abs(array).max(axis=-1)
-    else:  # in half precision even abs would take one
-        sizes = jnp.maximum(array.max(axis=-1), -array.min(axis=-1))
-    return jnp.max(jnp.where(jnp.isfinite(sizes), sizes, 0), initial=0)
+
+def round_to(x: Array, dtype: DTypeLike) -> Array:
+    """`x` rounded as a cast would round it. XLA may skip a cast there and back."""
+    own, info = jnp.finfo(x.dtype), jnp.finfo(dtype)
+    if info.nmant >= own.nmant:
+        return x
+    rounded = lax.reduce_precision(x, exponent_bits=own.nexp, mantissa_bits=info.nmant)
+    if info.minexp <= jnp.finfo(jnp.float32).minexp:
+        return rounded
+    spacing = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, rounded)
+
+
+def next_below(x: Array, dtype: DTypeLike) -> Array:
+    """The number before `x` in `dtype`. Unlike `jnp.nextafter`, it has a derivative."""
+    info = jnp.finfo(dtype if jnp.finfo(dtype).nmant < jnp.finfo(x.dtype).nmant else x.dtype)
+    # 0.6 of the relative spacing is between 0.6 and 1.2 places, which always rounds to one.
+    gap = jnp.maximum(0.6 * float(info.eps) * jnp.abs(x), float(info.smallest_subnormal))
+    return round_to(x - gap, dtype)
+
+
+def round_down(x: Array, dtype: DTypeLike) -> Array:
+    """The greatest number in `dtype` that is at most `x`."""
+    nearest = round_to(x, dtype)
+    return jnp.where(nearest > x, next_below(nearest, dtype), nearest)
+
+
+def room_up_to(limit: Array, weight: Array, dtype: DTypeLike) -> Array:
+    """The greatest update in `dtype` whose rounded sum with `weight` is at most `limit`."""
+    room = round_to(limit - weight, dtype)
+    return jnp.where(weight + room > limit, next_below(room, dtype), room)

@@ -1,162 +1,44 @@
-"""RMSprop's state and factories. The arithmetic is in `_rmsprop_rule`."""
+"""RMSprop's public factories."""
 
-from functools import partial
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
 import optax
-from jax import Array
-from optax._src.transform import ScaleByRmsWithCountState  # not exported; checkpoints name it
 
-from optax_rms import _buffers, _checks, _rate
-from optax_rms._rmsprop_rule import Scalars, rule, work_out
-from optax_rms._settings import (
-    FRACTION,
-    NON_NEGATIVE,
-    Rate,
-    Scalar,
-    check_choice,
-    check_number,
-    check_rate,
-    known,
-)
-from optax_rms._storage import Full, Log8, Signed16, Unsigned16
+from optax_rms._rmsprop_step import ScaleByVarianceState as ScaleByVarianceState  # for pickles
+from optax_rms._rmsprop_step import Settings, build
+from optax_rms._rmsprop_step import VelocityState as VelocityState
+from optax_rms._settings import FRACTION, NON_NEGATIVE, check_number
+from optax_rms._storage import Storage
+from optax_rms._types import Rate, Scalar, Transformation, Tree
 
 
-class ScaleByVarianceState(NamedTuple):
-    """Centered RMSprop's running mean and variance. optax keeps the mean square instead."""
-
-    mu: Any
-    variance: Any
-
-
-class VelocityState(NamedTuple):
-    """Momentum that has not been multiplied by the learning rate, as optax's `trace` has."""
-
-    velocity: Any
+def _in_range(settings: Settings) -> Settings:
+    """`settings`, checked against our ranges. The presets have their frameworks' wider ones."""
+    check_number("decay", settings.decay, FRACTION)
+    check_number("eps", settings.eps, NON_NEGATIVE)
+    check_number("initial_scale", settings.initial_scale, NON_NEGATIVE)
+    if settings.momentum is not None:
+        check_number("momentum", settings.momentum, FRACTION)
+    return settings
 
 
-# For each storage, the formats of buffers that are never negative and of those that can be.
-_FORMATS = {"full": (Full, Full), "16bit": (Unsigned16, Signed16), "8bit": (Log8, Signed16)}
-_SQUARES = ("nu", "variance")
+def _first_stage(tx: Transformation) -> Transformation:
+    """RMSprop with no rate and no momentum, without the two empty stages of its state."""
 
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra_args: object
+    ) -> tuple[Tree, Tree]:
+        stages: Tree = state, optax.EmptyState(), optax.EmptyState()
+        updates, stages = tx.update(updates, stages)
+        return updates, stages[0]
 
-def build(
-    learning_rate: Rate | None,
-    decay: Scalar,
-    eps: Scalar,
-    initial_scale: Scalar,
-    eps_in_sqrt: bool | Array,
-    centered: bool = False,
-    momentum: Scalar | None = None,
-    nesterov: bool = False,
-    bias_correction: bool = False,
-    *,
-    lr_in_momentum: bool = True,
-    storage: str = "full",
-) -> optax.GradientTransformationExtraArgs:
-    """RMSprop, or with no learning rate its scaling stage alone.
+    def init(params: Tree) -> Tree:
+        stages: Tree = tx.init(params)
+        return stages[0]
 
-    The state has optax's stages, but one rule runs them all, so that a half-precision update is
-    rounded once.
-    """
-    _check(decay, eps, initial_scale, centered, momentum, nesterov, bias_correction, storage)
-    scaling = ScaleByRmsWithCountState if bias_correction else optax.ScaleByRmsState
-    stages: list[Any] = [ScaleByVarianceState if centered else scaling]
-    if learning_rate is not None:
-        with_momentum = optax.TraceState if lr_in_momentum else VelocityState
-        stages += [
-            _rate.state_kind(learning_rate),
-            optax.EmptyState if momentum is None else with_momentum,
-        ]
-    unsigned, signed = _FORMATS[storage]
-    formats = {
-        name: unsigned if name in _SQUARES else signed
-        for stage in stages
-        for name in stage._fields
-        if name != "count"
-    }
-
-    def start(name: str, params: Any) -> Any:
-        if name == "count":
-            return jnp.zeros((), jnp.int32)
-        value = initial_scale if name in _SQUARES else 0.0
-        return _buffers.constant(formats[name], name, params, value)
-
-    def init(params: Any) -> Any:
-        state = tuple(stage(*(start(name, params) for name in stage._fields)) for stage in stages)
-        return state[0] if learning_rate is None else state
-
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        _checks.assert_stages(state, stages)
-        parts = [state] if learning_rate is None else list(state)
-        rate, correction = None, 1.0
-        if bias_correction:
-            parts[0] = parts[0]._replace(count=_rate.next_count(parts[0].count))
-            with jax.numpy_dtype_promotion("standard"):
-                correction = 1 / optax.tree.bias_correction(1.0, decay, parts[0].count)
-        if learning_rate is not None:
-            rate, parts[1] = _rate.advance(learning_rate, parts[1])
-
-        def scalars_for(dtype: Any) -> Scalars:
-            return work_out(
-                dtype,
-                rate,
-                decay,
-                eps,
-                eps_in_sqrt,
-                momentum,
-                correction,
-                centered=centered,
-                rate_comes_last=stages[-1] is VelocityState,
-            )
-
-        held = {name: value for part in parts for name, value in part._asdict().items()}
-        buffers = {name: _buffers.opened(kind, name, held[name]) for name, kind in formats.items()}
-        step = partial(rule, nesterov=nesterov)
-        updates, held = _buffers.apply_rule(step, updates, buffers, scalars_for)
-        parts = [p._replace(**{n: held[n] for n in p._fields if n in held}) for p in parts]
-        return updates, parts[0] if learning_rate is None else tuple(parts)
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _check(
-    decay: Scalar,
-    eps: Scalar,
-    initial_scale: Scalar,
-    centered: bool,
-    momentum: Scalar | None,
-    nesterov: bool,
-    bias_correction: bool,
-    storage: str,
-) -> None:
-    check_number("decay", decay, FRACTION)
-    check_number("eps", eps, NON_NEGATIVE)
-    check_number("initial_scale", initial_scale, NON_NEGATIVE)
-    check_choice("storage", storage, _FORMATS)
-    if momentum is not None:
-        check_number("momentum", momentum, FRACTION)
-    elif nesterov:
-        raise ValueError(
-            "nesterov=True looks ahead along the momentum, but momentum is None. "
-            "Set momentum (0.9 is usual), or drop nesterov."
-        )
-    if bias_correction and centered:
-        raise ValueError(
-            "bias_correction=True cannot be used with centered RMSprop: the first corrected "
-            "variance is exactly 0, so the first step would be g/√eps. Drop one of the two."
-        )
-    if bias_correction and known(initial_scale):
-        raise ValueError(
-            "bias_correction=True assumes an average that starts at 0, and would inflate "
-            f"initial_scale={initial_scale}. Drop one of the two."
-        )
+    return Transformation(init, update)
 
 
 def rmsprop(
-    learning_rate: Rate,
+    learning_rate: Rate | None,
     decay: Scalar = 0.9,
     eps: Scalar = 1e-8,
     initial_scale: Scalar = 0.0,
@@ -167,8 +49,11 @@ def rmsprop(
     bias_correction: bool = False,
     *,
     lr_in_momentum: bool = True,
-    storage: str = "full",
-) -> optax.GradientTransformationExtraArgs:
+    storage: Storage = "full",
+    weight_decay: Scalar | None = None,
+    weight_decay_mask: Tree = None,
+    decoupled_decay: bool = True,
+) -> Transformation:
     """RMSprop: divides each gradient by the root of its running mean square.
 
     ```text
@@ -178,7 +63,8 @@ def rmsprop(
     ```
 
     Args:
-      learning_rate: lr, a number or a schedule.
+      learning_rate: lr: a number, a schedule, or an array that broadcasts to every leaf. As in
+        optax, None leaves out the rate and the minus sign.
       decay: ρ, in [0, 1).
       eps: ε, at least 0.
       initial_scale: The first v.
@@ -192,6 +78,11 @@ def rmsprop(
         when the rate changes.
       storage: `"full"`, `"16bit"` or `"8bit"`: the size of v. Both compact storages keep m and b
         in 16 bits.
+      weight_decay: wd, or None for no decay. With it, `update` needs `params`.
+      weight_decay_mask: A tree, or a prefix of one, that is False where there is to be no decay,
+        or a function from the parameters to such a tree.
+      decoupled_decay: If True, w −= lr·wd·w outside the momentum, as in `optax.adamw`. If False,
+        g += wd·w before anything else, as in PyTorch.
 
     Returns:
       A gradient transformation.
@@ -203,20 +94,21 @@ def rmsprop(
       >>> print(jnp.round(updates, 3))
       [-0.316  0.316]
     """
-    check_rate("learning_rate", learning_rate)
-    return build(
-        learning_rate,
-        decay,
-        eps,
-        initial_scale,
-        eps_in_sqrt,
-        centered,
-        momentum,
-        nesterov,
-        bias_correction,
+    settings = Settings(
+        decay=decay,
+        eps=eps,
+        initial_scale=initial_scale,
+        eps_in_sqrt=eps_in_sqrt,
+        centered=centered,
+        momentum=momentum,
+        nesterov=nesterov,
+        bias_correction=bias_correction,
         lr_in_momentum=lr_in_momentum,
         storage=storage,
+        weight_decay=weight_decay,
+        decoupled_decay=decoupled_decay,
     )
+    return build(_in_range(settings), learning_rate, weight_decay_mask)
 
 
 def scale_by_rms(
@@ -226,8 +118,8 @@ def scale_by_rms(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
     *,
-    storage: str = "full",
-) -> optax.GradientTransformationExtraArgs:
+    storage: Storage = "full",
+) -> Transformation:
     """The scaling stage of `rmsprop`, with no learning rate and no minus sign.
 
     ```text
@@ -251,15 +143,8 @@ def scale_by_rms(
       >>> print(f"{tx.update(5.0, tx.init(0.0))[0]:.3f}")
       1.000
     """
-    return build(
-        None,
-        decay,
-        eps,
-        initial_scale,
-        eps_in_sqrt,
-        bias_correction=bias_correction,
-        storage=storage,
-    )
+    settings = Settings(decay, eps, initial_scale, eps_in_sqrt, bias_correction, storage)
+    return _first_stage(build(_in_range(settings), None))
 
 
 def scale_by_stddev(
@@ -269,8 +154,8 @@ def scale_by_stddev(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
     *,
-    storage: str = "full",
-) -> optax.GradientTransformationExtraArgs:
+    storage: Storage = "full",
+) -> Transformation:
     """The scaling stage of centered `rmsprop`, with no learning rate and no minus sign.
 
     ```text
@@ -296,13 +181,7 @@ def scale_by_stddev(
       >>> print(f"{tx.update(5.0, tx.init(0.0))[0]:.3f}")
       3.333
     """
-    return build(
-        None,
-        decay,
-        eps,
-        initial_scale,
-        eps_in_sqrt,
-        centered=True,
-        bias_correction=bias_correction,
-        storage=storage,
+    settings = Settings(
+        decay, eps, initial_scale, eps_in_sqrt, bias_correction, storage, centered=True
     )
+    return _first_stage(build(_in_range(settings), None))

@@ -4,38 +4,38 @@
 can be checked; its value cannot.
 """
 
-import math
 import numbers
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Scalar = float | jax.Array
-Rate = Scalar | Callable[[Any], Any]
+# Marks a field of a settings class as part of the compiled program, and not an input to it.
+STATIC = {"static": True}
 
 
 class Range(NamedTuple):
     """The values that a setting may take."""
 
     text: str
-    holds: Callable[[float], bool]
+    holds: Callable[[np.ndarray], np.ndarray]
 
 
-FINITE = Range("finite", math.isfinite)
-NON_NEGATIVE = Range("finite and at least 0", lambda x: 0 <= x < math.inf)
-POSITIVE = Range("finite and above 0", lambda x: 0 < x < math.inf)
-FRACTION = Range("in [0, 1)", lambda x: 0 <= x < 1)
+FINITE = Range("finite", np.isfinite)
+NON_NEGATIVE = Range("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
+LIMIT = Range("at least 0", lambda x: x >= 0)
+POSITIVE = Range("finite and above 0", lambda x: (x > 0) & (x < np.inf))
+FRACTION = Range("in [0, 1)", lambda x: (x >= 0) & (x < 1))
 
 
-def known(value: Any) -> float | None:
-    """The value of a scalar, or None while it is traced."""
-    return None if isinstance(value, jax.core.Tracer) else float(value)
+def known(value: object) -> np.ndarray | None:
+    """The value of a number or an array, or None while it is traced."""
+    return None if isinstance(value, jax.core.Tracer) else np.asarray(value, np.float64)
 
 
-def is_off(value: Any) -> bool:
+def is_off(value: object) -> bool:
     """Whether an option is None or a plain zero.
 
     An array is never off, so that a state has one structure whether or not it is traced.
@@ -43,16 +43,30 @@ def is_off(value: Any) -> bool:
     return value is None or (isinstance(value, numbers.Real) and value == 0)
 
 
-def check_number(name: str, value: Any, allowed: Range, *, may_be_rounded: bool = False) -> None:
-    """Raises unless `value` is a real scalar in `allowed`."""
+def is_function(value: object) -> bool:
+    """Whether `value` is a function, and not a callable tree such as an Equinox module."""
+    return callable(value) and all(map(callable, jax.tree.leaves(value)))
+
+
+def check_number(
+    name: str,
+    value: object,
+    allowed: Range,
+    *,
+    may_be_rounded: bool = False,
+    may_be_array: bool = False,
+) -> None:
+    """Raises unless `value` is real and in `allowed`, and by default a scalar."""
     if callable(value):
         raise TypeError(
             f"{name} must be a number, got {value!r}. "
             "To schedule it, wrap the factory in optax.inject_hyperparams."
         )
-    is_numeric = isinstance(value, numbers.Real | np.generic | np.ndarray | jax.Array)
-    if not is_numeric or np.ndim(value):
-        raise TypeError(f"{name} must be one real number, got {value!r}.")
+    if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array) or (
+        np.ndim(value) and not may_be_array
+    ):
+        kind = "a real number or array" if may_be_array else "one real number"
+        raise TypeError(f"{name} must be {kind}, got {value!r}.")
     dtype = jnp.result_type(value)
     is_rounded = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     if jnp.issubdtype(dtype, jnp.complexfloating) or (is_rounded and not may_be_rounded):
@@ -62,17 +76,17 @@ def check_number(name: str, value: Any, allowed: Range, *, may_be_rounded: bool 
             "unless you give it hyperparam_dtype=jnp.float32."
         )
     number = known(value)
-    if number is not None and not allowed.holds(number):
+    if number is not None and not np.all(allowed.holds(number)):
         raise ValueError(f"{name} must be {allowed.text}, got {value}.")
 
 
-def check_rate(name: str, rate: Any, allowed: Range = FINITE) -> None:
-    """Raises unless `rate` is a schedule or a real scalar in `allowed`."""
+def check_rate(name: str, rate: object, allowed: Range = FINITE) -> None:
+    """Raises unless `rate` is a schedule, or a number or an array in `allowed`."""
     if not callable(rate):
-        check_number(name, rate, allowed, may_be_rounded=True)
+        check_number(name, rate, allowed, may_be_rounded=True, may_be_array=True)
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Raises unless `value` is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")

@@ -1,43 +1,55 @@
-"""SMORMS3: its state, its rule and its factory."""
+"""SMORMS3's state and factory."""
 
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
-import jax.numpy as jnp
-import optax
-from jax import Array
+import jax
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
 
-from optax_rms import _buffers, _checks, _rate
-from optax_rms._numerics import abs_sq, divide, narrow, off_zero, real_scalar, root, saturate
-from optax_rms._settings import NON_NEGATIVE, Rate, Scalar, check_number, check_rate
-from optax_rms._storage import Full
+from optax_rms._engine import checks, creation, schedule, trees
+from optax_rms._engine.leaf import compiled
+from optax_rms._engine.rule import Rule, kept
+from optax_rms._numerics import off_zero, within
+from optax_rms._paths import check_broadcasts
+from optax_rms._rules import smorms3 as formulas
+from optax_rms._settings import NON_NEGATIVE, check_number, check_rate
+from optax_rms._storage import WHOLE
+from optax_rms._types import Rate, Scalar, Transformation, Tree
 
 
 class Smorms3State(NamedTuple):
     """The length n of each weight's memory, and its gradient's mean m and mean square v."""
 
-    memory: Any
-    mean: Any
-    mean_square: Any
+    memory: Tree
+    mean: Tree
+    mean_square: Tree
 
 
-@_buffers.leaf_rule
-def _rule(
-    grad: Array, cells: dict[str, Full], scalars: tuple[Array, Array]
-) -> tuple[Array, dict[str, Full]]:
-    rate, eps = scalars
-    n, m, v = (cells[name].load() for name in Smorms3State._fields)
-    g, finite = saturate(grad, m.dtype), jnp.isfinite(grad)
-
-    # r and x are each spelled twice: XLA would give a shared quotient a temporary.
-    m = jnp.where(finite, m + (g - m) / (n + 1), m)
-    v = jnp.where(finite, v + (abs_sq(g) - v) / (n + 1), v)
-    n = jnp.where(finite, 1 + n * (1 - divide(abs_sq(m), v.real + eps)), n)
-    capped = divide(jnp.minimum(rate * (v.real + eps), abs_sq(m)), v.real + eps)
-    update = jnp.where(finite, -divide(capped * g, root(v.real) + eps), jnp.nan)
-    return narrow(update, grad.dtype), Smorms3State(Full(n), Full(m), Full(v))._asdict()
+_RULE = Rule(
+    formulas.Values,
+    (
+        kept("mean", formulas.mean, WHOLE),
+        kept("mean_square", formulas.mean_square, WHOLE),
+        kept("memory", formulas.memory, WHOLE),
+    ),
+    formulas.update,
+)
 
 
-def smorms3(learning_rate: Rate, eps: Scalar = 1e-16) -> optax.GradientTransformationExtraArgs:
+@compiled()
+def _step(grads: Tree, state: Tree, rate: ArrayLike, eps: Scalar) -> tuple[Tree, Tree]:
+    in_dtype = cache(lambda dtype: formulas.Settings(within(rate, dtype, 0), off_zero(eps, dtype)))
+
+    def settings_for(path: KeyPath, leaf: jax.ShapeDtypeStruct) -> formulas.Settings:
+        check_broadcasts("learning_rate", rate, path, leaf.shape)
+        return in_dtype(leaf.dtype)
+
+    updates, held = trees.run(_RULE, grads, state[0]._asdict(), settings_for)
+    return updates, (Smorms3State(**held), schedule.advance(state[1]))
+
+
+def smorms3(learning_rate: Rate, eps: Scalar = 1e-16) -> Transformation:
     """SMORMS3: an RMSprop whose memory and rate adapt for each weight.
 
     ```text
@@ -65,19 +77,15 @@ def smorms3(learning_rate: Rate, eps: Scalar = 1e-16) -> optax.GradientTransform
     check_rate("learning_rate", learning_rate, NON_NEGATIVE)
     check_number("eps", eps, NON_NEGATIVE)
 
-    def init(params: Any) -> Any:
+    def init(params: Tree) -> Tree:
         first = Smorms3State(memory=1.0, mean=0.0, mean_square=0.0)._asdict()
-        held = {name: _buffers.constant(Full, name, params, first[name]) for name in first}
-        return Smorms3State(**held), _rate.init(learning_rate)
+        held = {name: creation.constant(WHOLE, name, params, first[name]) for name in first}
+        return Smorms3State(**held), schedule.init(learning_rate)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        _checks.assert_stages(state, [Smorms3State, _rate.state_kind(learning_rate)])
-        rate, rate_state = _rate.advance(learning_rate, state[1])
-        held = state[0]._asdict()
-        buffers = {name: _buffers.opened(Full, name, held[name]) for name in held}
-        updates, held = _buffers.apply_rule(
-            _rule, updates, buffers, lambda dtype: (real_scalar(rate, dtype), off_zero(eps, dtype))
-        )
-        return updates, (Smorms3State(**held), rate_state)
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra_args: object
+    ) -> tuple[Tree, Tree]:
+        checks.assert_stages(state, [Smorms3State, schedule.state_kind(learning_rate)])
+        return _step(updates, state, schedule.current(learning_rate, state[1]), eps)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)

@@ -1,101 +1,161 @@
-"""The stateless optax stages that other frameworks build into their optimizers."""
+"""Finds our rules' stages inside any state, and reads and writes the buffers of each by name.
 
-from collections.abc import Sequence
-from typing import Any
+The names are those of `read_state`, but that momentum is `trace` if it holds the rate and
+`velocity` if not.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
+from jax.typing import ArrayLike
 
-from optax_rms import _checks
-from optax_rms._numerics import narrow, widen
-from optax_rms._settings import NON_NEGATIVE, Range, Rate, Scalar, check_number, is_off
+from optax_rms import _rprop_state
+from optax_rms._engine import checks
+from optax_rms._engine.creation import nearest_codes, placed_like
+from optax_rms._engine.leaf import compiled
+from optax_rms._engine.schedule import RateState
+from optax_rms._numerics import largest_square, widen, working_dtype
+from optax_rms._paths import Place, place_of
+from optax_rms._retired import Log8
+from optax_rms._rmsprop_step import ScaleByRmsWithCountState, ScaleByVarianceState, VelocityState
+from optax_rms._smorms3 import Smorms3State
+from optax_rms._storage import codec_of
+from optax_rms._storage.codec import Codec, Codes, hold, unhold
+from optax_rms._types import Tree
 
-Transformation = optax.GradientTransformationExtraArgs
+# From a buffer's name, a parameter's place and its shape, the value to write or None.
+Fetch: TypeAlias = Callable[[str, Place, tuple[int, ...]], ArrayLike | None]
 
-
-def clipping(allowed: Range, **limits: Scalar | None) -> list[optax.GradientTransformation]:
-    """A stage for each of Keras's clipping options that is set, in the order given."""
-
-    def by_leaf_norm(limit: Scalar) -> optax.GradientTransformation:
-        clip: Any = optax.clip_by_global_norm(limit)
-        return optax.stateless_with_tree_map(lambda g, _: clip.update(g, optax.EmptyState())[0])
-
-    make: dict[str, Any] = {
-        "clipvalue": optax.clip,
-        "clipnorm": by_leaf_norm,
-        "global_clipnorm": optax.clip_by_global_norm,
-    }
-    stages = []
-    for name, limit in limits.items():
-        if limit is not None:
-            check_number(name, limit, allowed)
-            if not is_off(limit):
-                stages.append(make[name](jnp.where(limit > 0, limit, jnp.inf)))
-    return stages
-
-
-def real_pairs(tree: Any) -> Any:
-    """`tree` with each complex leaf as two real ones, as optax splits them."""
-
-    def concrete(leaf: Any) -> Any:  # optax cannot split a mere shape
-        is_shape = isinstance(leaf, jax.ShapeDtypeStruct) and leaf.dtype.kind == "c"
-        return jnp.zeros_like(leaf) if is_shape else leaf
-
-    keep = optax.GradientTransformation(lambda pairs: pairs, optax.identity().update)
-    split: Any = optax.contrib.split_real_and_imaginary(keep).init(jax.tree.map(concrete, tree))
-    return split.inner_state
+MOMENTA = ("trace", "velocity")
+_NEVER_NEGATIVE = ("mean_square", "variance", "memory")
+_SCALING: dict[type, dict[str, str]] = {
+    optax.ScaleByRmsState: {"nu": "mean_square"},
+    ScaleByRmsWithCountState: {"nu": "mean_square"},
+    ScaleByVarianceState: {"mu": "mean", "variance": "variance"},
+}
+# For each stage that holds floats, the name of the buffer in each of its fields.
+_FIELDS: dict[type, dict[str, str]] = _SCALING | {
+    optax.TraceState: {"trace": "trace"},
+    VelocityState: {"velocity": "velocity"},
+    Smorms3State: {name: name for name in Smorms3State._fields},
+}
 
 
-def on_real_pairs(rule: Transformation) -> Transformation:
-    """`rule` with each complex leaf as two real ones, and no wrapper around its state."""
-    split: Any = optax.contrib.split_real_and_imaginary(rule)
+def has_our_trace(node: Tree) -> bool:
+    """Whether `node` is RMSprop's three stages with a `trace`. Any other trace is not ours."""
+    return (
+        type(node) in (tuple, list)
+        and len(node) == 3
+        and type(node[0]) in _SCALING
+        and isinstance(node[1], RateState)
+        and isinstance(node[2], optax.TraceState)
+    )
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        updates, wrapped = split.update(updates, optax.contrib.SplitRealAndImaginaryState(state))
-        return updates, wrapped.inner_state
 
-    return Transformation(lambda params: rule.init(real_pairs(params)), update)
+def is_stage(node: Tree) -> bool:
+    """Whether `node` is known by its class to be a stage of ours."""
+    is_listed = type(node) in _FIELDS and not isinstance(node, optax.TraceState)
+    return is_listed or isinstance(node, _rprop_state.State)
 
 
-def surround(
-    rule: Transformation,
-    before: Sequence[optax.GradientTransformation] = (),
-    *,
-    weight_decay: Scalar | None = None,
-    decoupled_at: Rate | None = None,
-    mask: Any = None,
-) -> Transformation:
-    """Chains `before`, `rule` and weight decay, in float32 or wider, with the rule's state alone.
+def _map(function: Callable[[Tree], Tree], state: Tree) -> Tree:
+    def visit(node: Tree) -> Tree:
+        if has_our_trace(node):
+            return type(node)((function(node[0]), node[1], function(node[2])))
+        return function(node) if is_stage(node) else node
 
-    Weight decay joins the gradient, or if `decoupled_at` gives the rule's rate, the update.
-    """
-    if weight_decay is not None:
-        check_number("weight_decay", weight_decay, NON_NEGATIVE)
-    decay = None if is_off(weight_decay) else weight_decay
-    if not before and decay is None:
-        return rule
+    return jax.tree.map(visit, state, is_leaf=lambda node: is_stage(node) or has_our_trace(node))
 
-    def run(stage: optax.GradientTransformation, updates: Any, params: Any) -> Any:
-        return stage.update(updates, stage.init(updates), params)[0]
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        if decay is not None and params is None:
-            raise _checks.missing_params(f"weight_decay={decay}")
-        # Checked now, since the stages could broadcast or cast a bad gradient into a good one.
-        weights = _checks.params_for(updates, updates if decay is None else params)
-        with jax.numpy_dtype_promotion("standard"):  # injected scalars meet leaves of any dtype
-            wide, weights = jax.tree.map(widen, (updates, weights))
-            for stage in before:
-                wide = run(stage, wide, None)
-            if decay is not None and decoupled_at is None:
-                wide = run(optax.add_decayed_weights(decay, mask), wide, weights)
-            wide, new_state = rule.update(wide, state, **extra_args)
-            if decay is not None and decoupled_at is not None:
-                # The rule's count serves: with a second one, optax.tree.get would raise.
-                count = optax.tree.get(state, "count")
-                rate = decoupled_at(count) if callable(decoupled_at) else decoupled_at
-                wide = run(optax.add_decayed_weights(-rate * decay, mask), wide, weights)
-        return jax.tree.map(lambda u, g: narrow(u, jnp.result_type(g)), wide, updates), new_state
+def find(state: Tree) -> list[Tree]:
+    """Our stages in `state`, in order."""
+    found: list[Tree] = []
+    _map(found.append, state)
+    return found
 
-    return Transformation(rule.init, update)
+
+def shapes(stage: Tree) -> Tree:
+    """Some tree of a stage that is shaped like its parameters."""
+    if isinstance(stage, _rprop_state.State):
+        return _rprop_state.size_codes(stage)
+    return unhold(codec_of(stage[-1]).layout, stage[-1])[0]
+
+
+@compiled(static=2)
+def _decode(codec: Codec[Array], name: str, codes: Codes) -> Array:
+    value = widen(codec.decode(codes))
+    if name in MOMENTA:  # a trace is of updates, and format 1 holds NaN for 0
+        return jnp.where(jnp.isnan(value), 0, -value if name == "trace" else value)
+    return value.real if name in _NEVER_NEGATIVE else value
+
+
+@compiled(static=3)
+def _encode(codec: Codec[Array], name: str, dtype: jnp.dtype, value: Array) -> Array:
+    value = value.astype(working_dtype(dtype))
+    if name in _NEVER_NEGATIVE:  # a square that overflowed would freeze its weight for good
+        value = jnp.clip(value.real, 0, largest_square(value.dtype))
+    return jnp.array(nearest_codes(codec, -value if name == "trace" else value), dtype)
+
+
+def read(stage: Tree) -> dict[str, Tree]:
+    """A stage's buffers, as trees of floats."""
+    if isinstance(stage, _rprop_state.State):
+        return _rprop_state.read(stage)
+    trees = {}
+    for field, name in _FIELDS[type(stage)].items():
+        held = getattr(stage, field)
+        checks.assert_state(not isinstance(held, Log8), f"State {field}", held, "in format 2")
+        codec = codec_of(held)
+        trees[name] = jax.tree.map(partial(_decode, codec, name), unhold(codec.layout, held)[0])
+    return trees
+
+
+def read_leaves(state: Tree) -> list[tuple[str, Place, Array]]:
+    """Every leaf of every buffer in `state`, with Rprop's origins, by name and place."""
+    leaves = []
+    for stage in find(state):
+        trees = read(stage)
+        if isinstance(stage, _rprop_state.ReturningState):
+            trees["origin"] = _rprop_state.read_origins(stage)
+        for name, tree in trees.items():
+            leaves += [(name, place_of(path), x) for path, x in jax.tree.leaves_with_path(tree)]
+    return leaves
+
+
+def write(state: Tree, fetch: Fetch) -> Tree:
+    """`state` with whatever `fetch` gives. If it gives everything, the buffers may be shapes."""
+
+    def column(name: str, codes: Tree) -> list[Tree]:
+        leaves = jax.tree.leaves_with_path(codes)
+        return [fetch(name, place_of(path), jnp.shape(leaf)) for path, leaf in leaves]
+
+    def write_floats(name: str, held: Tree) -> Tree:
+        codec = codec_of(held)
+        codes, phase = unhold(codec.layout, held)
+
+        def leaf(path: jax.tree_util.KeyPath, old: Array) -> Array:
+            value = fetch(name, place_of(path), jnp.shape(old))
+            if value is None:
+                return old
+            return _encode(codec, name, jnp.result_type(old), placed_like(old, value))
+
+        return hold(codec.layout, jax.tree.map_with_path(leaf, codes), phase)
+
+    def write_stage(stage: Tree) -> Tree:
+        if not isinstance(stage, _rprop_state.State):
+            fields = _FIELDS[type(stage)].items()
+            return stage._replace(
+                **{f: write_floats(name, getattr(stage, f)) for f, name in fields}
+            )
+        codes = shapes(stage)
+        stage = _rprop_state.write(stage, column("sign", codes), column("step_size", codes))
+        if isinstance(stage, _rprop_state.ReturningState):
+            stage = _rprop_state.write_origins(stage, column("origin", codes))
+        return stage
+
+    return _map(write_stage, state)

@@ -49,7 +49,7 @@ def imported_groups():
     weights = sample()
     state_dict = {
         "param_groups": [
-            settings | {"params": [0], "param_names": ["a"]},
+            settings | {"params": [0, 2], "param_names": ["a", "b"]},
             settings | {"params": [1], "param_names": ["c"], "etas": (0.4, 1.5)},
         ],
         "state": {

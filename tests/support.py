@@ -1,5 +1,6 @@
 """The table of optimizers, and ways to run one."""
 
+import re
 from functools import partial
 
 import jax
@@ -27,14 +28,18 @@ RULES = {
     "rmsprop-outside": _rmsprop(eps_in_sqrt=False, momentum=0.9, lr_in_momentum=False),
     "rmsprop-16bit": _rmsprop(storage="16bit", bias_correction=True),
     "rmsprop-8bit": _rmsprop(storage="8bit", centered=True, momentum=0.9),
+    "rmsprop-coupled": _rmsprop(momentum=0.9, weight_decay=0.1, decoupled_decay=False),
     **{variant: partial(optax_rms.rprop, variant=variant) for variant in VARIANTS},
     "rprop-16bit": partial(optax_rms.rprop, variant="irprop+", storage="16bit"),
+    "rprop-minus-16bit": partial(optax_rms.rprop, storage="16bit"),
+    "rprop-bounded": partial(optax_rms.rprop, variant="rprop+", bounds=(-3.0, 3.0)),
     "smorms3": optax_rms.smorms3,
 }
 PRESETS = {
     "torch_rmsprop": partial(presets.torch_rmsprop, weight_decay=0.1, maximize=True),
     "torch_rprop": presets.torch_rprop,
     "timm": partial(presets.timm_rmsprop, weight_decay=0.1, decoupled_decay=True, momentum=0.5),
+    "sb3": partial(presets.sb3_rmsprop, momentum=0.5),
     "tf1": presets.tf1_rmsprop,
     "keras": partial(presets.keras_rmsprop, weight_decay=0.1, clipnorm=1.0, storage="16bit"),
     "legacy_keras": partial(presets.legacy_keras_rmsprop, decay=0.1, clipvalue=1.0),
@@ -50,6 +55,10 @@ ALL = RULES | PRESETS | STAGES
 def options_of(make):
     """The options that a table has fixed for a factory."""
     return getattr(make, "keywords", {})
+
+
+def needs_params(make):
+    return bool({"weight_decay", "bounds"} & options_of(make).keys())
 
 
 def each(table):
@@ -90,3 +99,16 @@ def steps(tx, grads, dtype=jnp.float32, values=None):
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-7):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=rtol, atol=atol), actual, expected)
+
+
+_REFUSALS = {
+    # Where Flax finds an array in the place of a dict, it fails on asking the array for its keys.
+    "flax": "field names|dict keys and state dict keys do not match|has no attribute 'keys'",
+    "orbax": "tree structures do not match",
+    "equinox": "has changed (shape|dtype)|Error at leaf with path",
+}
+
+
+def assert_is_a_refusal(library, error):
+    """Asserts that a library failed to restore a state because it has another layout."""
+    assert re.search(_REFUSALS[library], str(error)), repr(error)

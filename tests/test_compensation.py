@@ -72,3 +72,16 @@ def test_it_needs_params():
     tx = compensate_rounding()
     with pytest.raises(ValueError, match="params is None"):
         tx.update(1.0, tx.init(1.0))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_an_infinite_mask_stays_as_it_is(dtype):
+    mask = jnp.array([-np.inf, np.inf, 0], dtype)
+    np.testing.assert_array_equal(
+        train(compensate_rounding(), mask, jnp.zeros((3, 3), dtype)), mask
+    )
+
+
+def test_8_bit_weights_are_refused():
+    with pytest.raises(TypeError, match=r"\['w'\] has dtype float8_e4m3fn"):
+        compensate_rounding().init({"w": jnp.ones(2, jnp.float8_e4m3fn)})

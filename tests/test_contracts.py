@@ -8,14 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ALL, PRESETS, RULES, STAGES, assert_close, each, options_of, scan, tree
+from support import (
+    ALL,
+    PRESETS,
+    RULES,
+    STAGES,
+    assert_close,
+    each,
+    needs_params,
+    options_of,
+    scan,
+    tree,
+)
 
 import optax_rms
 
-COMPENSATED = {
+CHAINS = {
     "compensated": lambda rate: optax.chain(
         optax_rms.rmsprop(rate), optax_rms.compensate_rounding()
-    )
+    ),
+    "clipped": lambda rate: optax.chain(
+        optax_rms.clip_by_global_norm(8 * rate), optax_rms.rprop(rate, retreat=True)
+    ),
 }
 RATE, PARAMS, GRADS = 0.125, tree(seed=9), tree(4)
 
@@ -39,14 +53,14 @@ def loop(update, state):
     return jax.tree.map(lambda *rows: np.stack(rows), *stream)
 
 
-@each(ALL | COMPENSATED)
+@each(ALL | CHAINS)
 def test_eager(make):
     tx = make(RATE)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     assert_close(loop(tx.update, tx.init(PARAMS)), baseline(make))
 
 
-@each(ALL | COMPENSATED)
+@each(ALL | CHAINS)
 def test_jit_with_donation_traces_once(make):
     tx, traces = make(RATE), []
 
@@ -72,7 +86,7 @@ def test_vmap_over_hyperparameters(make):
     assert not np.allclose(first["bias"], second["bias"])
 
 
-@each({name: make for name, make in RULES.items() if name.startswith("rmsprop")})
+@each({k: make for k, make in RULES.items() if k.startswith("rmsprop") and not needs_params(make)})
 def test_grad_through_a_step(make):
     def slope(tx):
         _, state = scan(tx, PARAMS, GRADS)
@@ -84,7 +98,7 @@ def test_grad_through_a_step(make):
     assert_close(slope(make(RATE)), slope(optax.rmsprop(RATE, **shared)), rtol=rtol, atol=rtol / 20)
 
 
-@each(ALL | COMPENSATED)
+@each(ALL | CHAINS)
 @pytest.mark.parametrize("is_x64", [False, True], ids=["x32", "x64"])
 @pytest.mark.parametrize("is_injected", [False, True], ids=["plain", "injected"])
 def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
@@ -139,7 +153,7 @@ def test_masked_and_partition(make):
         assert all(leaf.size for leaf in jax.tree.leaves(state))
 
 
-@each(ALL | COMPENSATED)
+@each(ALL | CHAINS)
 def test_tree_map_params_finds_every_buffer(make):
     tx, fits = make(RATE), []
     state = optax.tree_map_params(
@@ -150,7 +164,7 @@ def test_tree_map_params_finds_every_buffer(make):
     assert all(leaf.size <= 2 for leaf in jax.tree.leaves(state))
 
 
-@each(ALL | COMPENSATED)
+@each(ALL | CHAINS)
 def test_odd_trees(make):
     params = {"float": 1.0, "pair": (np.ones(3), None), "masked": optax.MaskedNode(), "empty": ()}
     tx = make(RATE)
@@ -159,7 +173,7 @@ def test_odd_trees(make):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(jax.eval_shape(lambda: params)))
 
 
-@each(ALL | COMPENSATED)
+@each(ALL | CHAINS)
 def test_a_none_gradient_leaves_its_state_alone(make):
     tx = make(RATE)
     _, before = tx.update(grads_at(0), tx.init(PARAMS), PARAMS, value=0.0)
@@ -170,10 +184,10 @@ def test_a_none_gradient_leaves_its_state_alone(make):
         return [x for path, x in jax.tree.leaves_with_path(state) if name in str(path)]
 
     chex.assert_trees_all_equal(leaves(after, "kernel"), leaves(before, "kernel"))
-    assert not np.array_equal(leaves(after, "bias")[0], leaves(before, "bias")[0])
+    assert not all(map(np.array_equal, leaves(after, "bias"), leaves(before, "bias")))
 
 
-@each(RULES | STAGES)
+@each({name: make for name, make in (RULES | STAGES).items() if not needs_params(make)})
 def test_params_are_optional(make):
     tx = make(RATE)
     updates, _ = tx.update(grads_at(0), tx.init(PARAMS), value=0.0)
@@ -188,7 +202,7 @@ def test_a_schedule_adds_the_only_count(make):
     assert optax.tree.get(state, "count") == 4
 
 
-@each(ALL | COMPENSATED)
+@each(ALL | CHAINS)
 def test_lowers_for_cpu_cuda_and_tpu(make):
     tx, params = make(RATE), optax.tree.cast(PARAMS, jnp.bfloat16)
 
@@ -196,5 +210,7 @@ def test_lowers_for_cpu_cuda_and_tpu(make):
         return jax.tree.leaves(tx.update(params, tx.init(params), params, value=0.0))
 
     exported = jax.export.export(jax.jit(first_step), platforms=["cpu", "cuda", "tpu"])(params)
-    assert exported.platforms == ("cpu", "cuda", "tpu")
+    assert_close(
+        *optax.tree.cast((exported.call(params), jax.jit(first_step)(params)), jnp.float32)
+    )
     assert "custom_call" not in exported.mlir_module()

@@ -24,7 +24,7 @@ def code_in(page):
 
 
 def needs_peer(code):
-    return bool(re.search(r"(import|from flax import) (torch|keras|nnx)\b", code))
+    return bool(re.search(r"import .*\b(torch|keras|nnx|numpyro|optimistix)\b", code))
 
 
 def pages(*, with_peers):
@@ -65,5 +65,5 @@ def test_docstring_example(name):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_every_argument_is_described(name):
-    described = re.findall(r"^  (\w+): ", inspect.getdoc(PUBLIC[name]), re.M)
+    described = re.findall(r"^  \**(\w+): ", inspect.getdoc(PUBLIC[name]), re.M)
     assert described == list(inspect.signature(PUBLIC[name]).parameters)

@@ -14,7 +14,7 @@ from flax import linen, serialization
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import STORAGES, each, noise, scan, tree
+from support import STORAGES, assert_is_a_refusal, each, noise, scan, tree
 from test_sharding import SPECS, TXS, mesh_of, sample, shard, step, train
 
 import optax_rms
@@ -152,22 +152,33 @@ def test_orbax_resumes_on_another_mesh_bit_for_bit(make, tmp_path):
 MIXED_UP = [
     *(tuple(rmsprop(0.1, storage=s) for s in pair) for pair in permutations(STORAGES, 2)),
     *permutations([rprop(0.1), rprop(0.1, storage="16bit")]),
+    *permutations([rprop(0.1), rprop(0.1, variant="rprop+"), rprop(0.1, retreat=True)], 2),
     (optax.rmsprop(0.1, centered=True), rmsprop(0.1, centered=True)),
     (optax.rmsprop(0.1, momentum=0.9), rmsprop(0.1, momentum=0.9, lr_in_momentum=False)),
 ]
 
 
-@pytest.mark.parametrize(("old", "new"), MIXED_UP)
+@pytest.mark.parametrize(
+    ("old", "new", "library"),
+    [(*pair, library) for pair in MIXED_UP for library in ("flax", "orbax")]
+    + [(*pair, "equinox") for pair in MIXED_UP[:-2]],  # the last two have the same dtypes in order
+)
 @pytest.mark.parametrize("params", [tree(), noise(3)], ids=["tree", "array"])
-@pytest.mark.parametrize("library", ["flax", "orbax"])
 def test_another_format_is_never_cast_silently(old, new, params, library, tmp_path):
     saved, like = old.init(params), new.init(params)
-    with pytest.raises((ValueError, AssertionError, AttributeError)):
+    try:
         if library == "flax":
             state = serialization.from_bytes(like, serialization.to_bytes(saved))
-        else:
+        elif library == "orbax":
             state = through_orbax(tmp_path, saved, like)
-        new.update(params, state)
+        else:
+            eqx.tree_serialise_leaves(tmp_path / "state.eqx", saved)
+            state = eqx.tree_deserialise_leaves(tmp_path / "state.eqx", like)
+    except Exception as error:
+        assert_is_a_refusal(library, error)
+    else:  # Flax puts whatever it finds where it expects a bare array, and our checks see that
+        with pytest.raises(AssertionError, match="convert_state|structure of the parameters"):
+            new.update(params, state, params, value=0.0)
 
 
 def test_orbax_opens_an_optax_checkpoint_unchanged(tmp_path):

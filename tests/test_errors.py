@@ -18,14 +18,14 @@ SCHEDULE = optax.constant_schedule(0.1)
     [
         (rmsprop, {"decay": 1.5}, r"decay must be in \[0, 1\), got 1.5"),
         (rmsprop, {"decay": jnp.float32(1)}, "decay must be"),
-        (rmsprop, {"decay": SCHEDULE}, "decay .* inject_hyperparams|optax.inject_hyperparams"),
+        (rmsprop, {"decay": SCHEDULE}, r"decay must be a number.*optax\.inject_hyperparams"),
         (rmsprop, {"eps": -1}, "eps must be finite and at least 0, got -1"),
         (rmsprop, {"eps": "1e-8"}, "eps must be one real number, got '1e-8'"),
         (rmsprop, {"initial_scale": -1}, "initial_scale"),
         (rmsprop, {"momentum": 1.1}, "momentum"),
         (rmsprop, {"learning_rate": np.nan}, "learning_rate must be finite"),
-        (rmsprop, {"learning_rate": None}, "learning_rate must be one real number"),
-        (rmsprop, {"learning_rate": np.ones(2)}, "learning_rate must be one real number"),
+        (rmsprop, {"learning_rate": "0.1"}, "learning_rate must be a real number or array"),
+        (rmsprop, {"weight_decay": -1}, "weight_decay must be finite and at least 0"),
         (rmsprop, {"storage": "4bit"}, "'full', '16bit', '8bit'; got '4bit'"),
         (rmsprop, {"nesterov": True}, "momentum is None"),
         (rmsprop, {"centered": True, "bias_correction": True}, "exactly 0"),
@@ -40,6 +40,9 @@ SCHEDULE = optax.constant_schedule(0.1)
         (rprop, {"eta_plus": 0.5}, "eta_plus"),
         (rprop, {"min_step_size": -1}, "min_step_size"),
         (rprop, {"max_step_size": np.nan}, "max_step_size"),
+        (rprop, {"min_step_size": 1e-20, "storage": "16bit"}, 'min_step_size.*storage="full"'),
+        (rprop, {"max_step_size": 1e9, "storage": "16bit"}, "max_step_size must be between"),
+        (rprop, {"eta_plus": 1.001, "storage": "16bit"}, "eta_plus must be at least .* from 1"),
         (smorms3, {"learning_rate": -1}, "learning_rate"),
         (smorms3, {"eps": -1}, "eps"),
     ],
@@ -47,6 +50,18 @@ SCHEDULE = optax.constant_schedule(0.1)
 def test_senseless_settings(factory, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         factory(**{"learning_rate": 0.1} | options)
+
+
+def test_an_injected_limit_that_16_bits_cannot_hold():
+    with pytest.raises(ValueError, match="min_step_size must be between"):
+        optax.inject_hyperparams(rprop)(0.1, min_step_size=1e-20, storage="16bit").init(tree())
+
+
+@pytest.mark.parametrize("make", [rmsprop, smorms3])
+def test_a_rate_that_would_change_a_leaf_s_shape(make):
+    tx = make(np.ones((2, 3), "f"))
+    with pytest.raises(ValueError, match=r"learning_rate has shape \(2, 3\).*\['bias'\]"):
+        tx.update(tree(), tx.init(tree()))
 
 
 def test_an_injected_first_step_out_of_bounds():

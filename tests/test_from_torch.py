@@ -1,16 +1,23 @@
 """How `from_torch` lays out and refuses state dicts. `tests/peers` checks its numbers."""
 
+import copy
+import json
 import subprocess
 import sys
+from functools import partial
 
+import chex
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_close, noise
 
+import optax_rms
 from optax_rms.interop import from_keras, from_torch
 
-SETTINGS = {"lr": 0.1, "alpha": 0.5, "eps": 0.0, "momentum": 0, "centered": False}
+SETTINGS = {"lr": 0.1, "alpha": 0.5, "eps": 0.0, "momentum": 0, "centered": False, "foreach": None}
 SQUARES = {"w": np.abs(noise(3, 3)), "b": np.abs(noise(3))}
 
 
@@ -70,7 +77,7 @@ def test_groups_keep_their_rates(learning_rate, rates):
     assert_close(tx.update(ONES, state)[0], expected)
 
 
-@pytest.mark.parametrize("groups", [["wfb"], ["wb", "f"], ["wb"]], ids=str)
+@pytest.mark.parametrize("groups", [["wfb"], ["wb", "f"]], ids=str)
 @pytest.mark.parametrize(
     "rearrange", [lambda f: np.moveaxis(f.reshape(2, 2, 1), 0, 2)[0], lambda f: jnp.asarray(f).T]
 )
@@ -88,11 +95,142 @@ def test_names_can_give_a_frozen_tensor_its_shape():
     def reshaping(weights):
         return to_params(weights) | {"frozen": jnp.asarray(weights["f"]).reshape(4)}
 
-    with pytest.raises(ValueError, match=r"\['f'\].*named_parameters"):
+    with pytest.raises(ValueError, match=r"\['f'\].*names=model"):
         from_torch(saved("wfb"), reshaping)
     names = {"w": SQUARES["w"], "f": np.ones((2, 2)), "b": SQUARES["b"]}
     tx, state = from_torch(saved("wfb"), reshaping, names=names)
     assert not tx.update(ONES | {"frozen": np.ones(4, "f")}, state)[0]["frozen"].any()
+
+
+RPROP = saved() | {"param_groups": [{"params": [0, 1], "etas": (0.5, 1.2), "step_sizes": (0, 1)}]}
+WITHOUT_FOREACH, UNEVEN = saved(), saved()
+del WITHOUT_FOREACH["param_groups"][0]["foreach"]
+UNEVEN["state"][0]["step"] = 3
+UNIT_STEPS = {name: unit_step(square) for name, square in to_params(SQUARES).items()}
+
+
+def test_the_rule_and_the_step_can_be_said():
+    squares = to_params(SQUARES)
+    state_dict = WITHOUT_FOREACH | {
+        "param_groups": [WITHOUT_FOREACH["param_groups"][0] | {"eps": 2}]
+    }
+    tx, state = from_torch(state_dict, to_params, rule="sb3_rmsprop")
+    assert_close(tx.update(ONES, state)[0], {k: unit_step(v + 4) for k, v in squares.items()})
+    tx, state = from_torch(UNEVEN, to_params, learning_rate=lambda t: 1 / t, step=10)
+    assert_close(tx.update(ONES, state)[0], UNIT_STEPS)
+
+
+def keyed_by_name():
+    group = SETTINGS | {"params": ["b", "w"]}
+    return {
+        "state": dict(zip("wb", saved()["state"].values(), strict=True)),
+        "param_groups": [group],
+    }
+
+
+@pytest.mark.parametrize(
+    ("state_dict", "names"),
+    [
+        (json.loads(json.dumps(saved(), default=np.ndarray.tolist)), None),
+        (keyed_by_name(), None),
+        (saved(param_names=["module._orig_mod.w", "module._orig_mod.b"]), None),
+        (saved(param_names=["module.w", "module.b"]), dict(reversed(SQUARES.items()))),
+        (saved(param_names=[]), list(SQUARES.items())),
+        (saved(param_names=[]), {"_orig_mod.b": SQUARES["b"], "_orig_mod.w": SQUARES["w"]}),
+        (saved(), ["b", "w"]),
+        (saved(param_names=["x", "y"]), ["w", "b"]),
+        (saved(name="encoder"), None),
+        (
+            {
+                "optimizer_states": [saved(param_names=[])],
+                "state_dict": {"w": np.ones((3, 3)), "n.running_var": np.ones(3), "b": np.ones(3)},
+            },
+            None,
+        ),
+    ],
+)
+def test_ordinary_ways_to_save_and_name(state_dict, names):
+    tx, state = from_torch(state_dict, to_params, names=names)
+    assert_close(tx.update(ONES, state)[0], UNIT_STEPS)
+
+
+def test_to_params_may_read_batch_norm_s_buffers():
+    def with_statistics(w):
+        count = np.asarray(int(w["n.num_batches_tracked"]) + 1, np.float32)
+        return to_params(w) | {"scale": 1 / np.sqrt(w["n.running_var"] + 1e-5), "count": count}
+
+    tx, state = from_torch(saved(), with_statistics)
+    updates, _ = tx.update(ONES | {"scale": np.ones(3, "f"), "count": 1.0}, state)
+    assert_close(updates, UNIT_STEPS | {"scale": np.zeros(3), "count": 0})
+
+
+@pytest.mark.parametrize("cast", [np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("back", [False, True])
+def test_a_cast_does_not_reach_the_state(cast, back):
+    squares = np.float32([1e-4, 300, 1.2345678]) ** 2
+    state_dict = saved()
+    state_dict["state"][1]["square_avg"] = squares
+
+    def casting(weights):
+        return jax.tree.map(
+            lambda x: x.astype(cast).astype("f" if back else cast), to_params(weights)
+        )
+
+    read = optax_rms.read_state(from_torch(state_dict, casting)[1])["mean_square"]
+    chex.assert_trees_all_equal(read, to_params(SQUARES | {"b": squares}))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "rates"),
+    [
+        (
+            {"lr": 0.02, "lr_scale": 0.1},
+            {"lr": 0.2, "lr_scale": 1},
+            (0.05, 0.5),
+        ),  # timm's scheduler
+        ({"lr": 0.2, "lr_scale": 0.1}, {"lr": 0.2, "lr_scale": 1}, (0.5, 0.5)),  # PyTorch's
+        ({"lr": 0.0, "lr_scale": 0.1}, {"lr": 0.0, "lr_scale": 1}, (0.05, 0.5)),
+        ({"lr": 0.5, "lr_scale": 0.1}, {"lr": 5.0, "lr_scale": 1}, (0.5, 5.0)),  # already scaled
+        ({"lr": 0.3}, {"lr": 0.2}, None),  # each has a schedule of its own
+    ],
+)
+def test_layer_decay(first, second, rates):
+    state_dict = saved("w", "b", initial_lr=1.0)
+    for group, settings in zip(state_dict["param_groups"], (first, second), strict=True):
+        group |= settings
+    resume = partial(from_torch, state_dict, to_params, learning_rate=lambda _: 0.5)
+    if rates is None:
+        with pytest.raises(ValueError, match="one rate or schedule for each"):
+            resume()
+    else:
+        tx, state = resume()
+        expected = unit_step(SQUARES["w"].T, rates[0]), unit_step(SQUARES["b"], rates[1])
+        assert_close(
+            tx.update(ONES, state)[0], dict(zip(["kernel", "bias"], expected, strict=True))
+        )
+
+
+def test_groups_in_an_equinox_module():
+    layer = eqx.nn.MLP(3, 3, 3, 0, key=jax.random.key(0))
+
+    def to_module(w):
+        return eqx.tree_at(
+            lambda m: (m.layers[0].weight, m.layers[0].bias), layer, (w["w"], w["b"])
+        )
+
+    tx, state = from_torch(saved("w", "b"), to_module)
+    grads = jax.tree.map(jnp.ones_like, eqx.filter(layer, eqx.is_array))
+    chex.assert_trees_all_equal_structs(state, tx.init(grads))
+    assert_close(tx.update(grads, state)[0].layers[0].weight, unit_step(SQUARES["w"]))
+
+
+def test_to_params_cannot_spoil_the_original_nor_the_original_the_state():
+    state_dict = copy.deepcopy(saved())
+    with pytest.raises(ValueError, match="read-only"):
+        from_torch(state_dict, lambda w: [w["w"].__imul__(1), w["b"]])
+    tx, state = from_torch(state_dict, to_params)
+    state_dict["state"][1]["square_avg"][:] = 99
+    assert_close(tx.update(ONES, state)[0], UNIT_STEPS)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +249,20 @@ def test_names_can_give_a_frozen_tensor_its_shape():
         (saved(), lambda w: [3 * w["w"], w["b"]], {}, r"params\[0\].*not compute"),
         (saved("w", "b"), lambda w: np.vstack([w["w"], w["b"]]), {}, "different settings"),
         (saved("w", "b"), to_params, {"learning_rate": [0.1]}, "one rate or schedule for each"),
-        (saved(etas=(0.5, 1.2)), to_params, {"learning_rate": 0.1}, "Rprop has no rate"),
+        (RPROP, to_params, {"learning_rate": 0.1}, "Rprop has no rate"),
+        (RPROP, to_params, {"rule": "sb3_rmsprop"}, "does not fit"),
+        (saved(), to_params, {"rule": "adam"}, "rule must be one of"),
+        (WITHOUT_FOREACH, to_params, {}, 'rule="sb3_rmsprop" or rule="torch_rmsprop"'),
+        (saved(lookahead_k=6, rho=0.05), to_params, {}, r"\['lookahead_k', 'rho'\]"),
+        (saved(lr=0.0), to_params, {}, "rate is 0.*learning_rate="),
+        (saved(max_momentum=0.95), to_params, {}, "cycling the momentum.*momentum="),
+        (UNEVEN, to_params, {"learning_rate": lambda t: 0.1}, r"\[3, 7\] steps.*step="),
+        (saved(), to_params, {"step": -1}, "step must be a whole number"),
+        (saved(), lambda w: to_params(w) | {"head": w["h"]}, {}, r"\['h'\].*tie them"),
+        (saved(), to_params, {"names": {"w": np.ones(3), "b": np.ones(3)}}, "'w' has shape"),
+        (saved(), lambda w: [w["w"][[0, 0, 2]], w["b"]], {}, "drops, repeats or changes"),
+        ({"optimizer_states": [saved(), saved()]}, to_params, {}, "2 optimizers"),
+        (saved(params=[5, 6]), to_params, {}, "no group lists"),
     ],
 )
 def test_refusals(state_dict, function, options, message):

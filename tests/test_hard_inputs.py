@@ -10,7 +10,18 @@ import reference
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from support import PRESETS, RULES, STORAGES, VARIANTS, assert_close, each, noise, scan, steps
+from support import (
+    PRESETS,
+    RULES,
+    STORAGES,
+    VARIANTS,
+    assert_close,
+    each,
+    needs_params,
+    noise,
+    scan,
+    steps,
+)
 
 from optax_rms import presets, rmsprop, rprop, smorms3
 
@@ -134,7 +145,7 @@ def test_the_derivative_of_smorms3_at_zero_is_zero():
     assert jax.grad(lambda g: tx.update(g, tx.init(0.0))[0])(0.0) == 0
 
 
-@each(RULES)
+@each({name: make for name, make in RULES.items() if not needs_params(make)})  # a NaN weight stays
 @pytest.mark.parametrize("at", [0, 3])
 def test_a_bad_gradient_shows_in_its_element_and_its_step_alone(make, at):
     clean = noise(8, 4)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,6 +22,7 @@ PRESETS = {
     "torch.RMSprop": presets.torch_rmsprop,
     "torch.Rprop": lambda rates, **settings: presets.torch_rprop(float(rates(0)), **settings),
     "timm.RMSpropTF": presets.timm_rmsprop,
+    "sb3.RMSpropTFLike": presets.sb3_rmsprop,
     "tf1.RMSPropOptimizer": presets.tf1_rmsprop,
     "keras3.RMSprop": presets.keras_rmsprop,
     "tf_keras.RMSprop": presets.keras_rmsprop,
@@ -113,7 +115,7 @@ def test_no_buffer_is_kept_for_nothing(name):
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (presets.keras_rmsprop, {"use_ema": True}, "use_ema=True.*optax.ema"),
+        (presets.keras_rmsprop, {"use_ema": True}, "use_ema=True.*optax.incremental_update"),
         (presets.keras_rmsprop, {"loss_scale_factor": 8.0}, "optax.scale"),
         (presets.keras_rmsprop, {"gradient_accumulation_steps": 2}, "optax.MultiSteps"),
         (presets.keras_rmsprop, {"clipnorm": 1, "clipvalue": 1}, "one clipping option"),
@@ -141,3 +143,58 @@ def test_weight_decay_needs_params():
     tx = presets.torch_rmsprop(weight_decay=0.1)
     with pytest.raises(ValueError, match=r"weight_decay=0\.1 needs the weights"):
         tx.update(tree(), tx.init(tree()))
+
+
+def test_torch_rprop_stands_still_on_nan():
+    assert steps(presets.torch_rprop(), [1, np.nan, 1]) == pytest.approx([0.01, 0, 0.01])
+
+
+def test_sb3_rmsprop_starts_at_1_with_eps_inside():
+    actual = steps(presets.sb3_rmsprop(7e-4, eps=1e-5), [1e-4] * 3001)
+    assert actual[[0, -1]] == pytest.approx([7e-8 / 0.99**0.5, 2.2125e-5], rel=1e-3)
+
+
+@pytest.mark.parametrize("make", [presets.keras_rmsprop, presets.tf1_rmsprop])
+def test_a_rate_may_be_a_function_of_no_arguments(make):
+    assert_close(steps(make(lambda: 0.1), GRADS), steps(make(0.1), GRADS))
+
+
+def test_values_that_the_originals_run_with():
+    options = {"eps": 1.0, "eps_in_sqrt": False, "lr_in_momentum": False}
+    expected = reference.rmsprop(GRADS, 0.1, decay=1, momentum=1, **options)
+    assert_close(steps(presets.torch_rmsprop(0.1, alpha=1, eps=1.0, momentum=1), GRADS), expected)
+    unclipped = steps(presets.keras_rmsprop(0.1), GRADS)
+    for option in ("clipvalue", "clipnorm", "global_clipnorm"):
+        assert_close(steps(presets.keras_rmsprop(0.1, **{option: np.inf}), GRADS), unclipped)
+
+
+def test_the_configuration_of_tf_keras_can_be_pasted():
+    settings = {
+        "initial_learning_rate": 0.1,
+        "decay_steps": 4,
+        "decay_rate": 0.5,
+        "staircase": True,
+    }
+    rate = {"module": "tf_keras.optimizers.schedules", "class_name": "ExponentialDecay"}
+    config = {"jit_compile": False, "is_legacy_optimizer": False, "ema_overwrite_frequency": 100}
+    tx = presets.keras_rmsprop(rate | {"config": settings | {"name": None}}, **config)
+    assert_close(
+        steps(tx, GRADS), reference.rmsprop(GRADS, lambda t: 0.1 / 2 ** (t // 4), eps=1e-7)
+    )
+    with pytest.raises(ValueError, match=r"mine\.ExponentialDecay.*optax schedule"):
+        presets.keras_rmsprop(rate | {"module": "mine", "config": settings})
+
+
+@pytest.mark.parametrize("name", ["torch", "timm", "sb3", "keras"])
+def test_every_preset_with_decay_takes_the_mask(name):
+    make = partial(getattr(presets, f"{name}_rmsprop"), 0.1)
+    masked = make(weight_decay=0.5, weight_decay_mask={"bias": False, "kernel": True})
+    actual, plain, decayed = (
+        scan(tx, tree(), tree(4, seed=2))[0] for tx in (masked, make(), make(weight_decay=0.5))
+    )
+    assert_close(actual, {"bias": plain["bias"], "kernel": decayed["kernel"]})
+
+
+def test_keras_clips_a_gradient_whose_square_overflows():
+    tx = presets.keras_rmsprop(0.1, global_clipnorm=1.0)
+    assert steps(tx, [1e20]) == pytest.approx([0.1 * 10**0.5])

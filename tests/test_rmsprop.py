@@ -121,3 +121,62 @@ def test_derivatives_match_finite_differences(x64, centered):
 
     expected = [(total(at + h, exact) - total(at - h, exact)) / 2e-6 for h in 1e-6 * np.eye(3)]
     assert_close(jax.grad(total)(at, ours), np.array(expected))
+
+
+@pytest.mark.parametrize(
+    "rate", [None, np.float32([0.1, 0.2, 0.3]), lambda t: jnp.ones(3) / (1 + t)]
+)
+@pytest.mark.parametrize("momentum", [None, 0.5])
+def test_any_rate_that_optax_takes(rate, momentum):
+    ours, theirs = (
+        scan(m.rmsprop(rate, momentum=momentum), tree(), tree(5)) for m in (optax_rms, optax)
+    )
+    assert_close(ours, theirs, atol=1e-6)
+
+
+@pytest.mark.parametrize("options", OPTIONS[5:], ids=str)
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_weight_decay_follows_the_formula(x64, options, decoupled):
+    tx = optax_rms.rmsprop(falling, weight_decay=0.3, decoupled_decay=decoupled, **options)
+    start, grads = np.float64(noise(6)), np.float64(GRADS)
+    updates = np.asarray(scan(tx, start, grads)[0])
+    weights = start + np.cumsum(updates, 0) - updates
+    if decoupled:
+        decay = falling(np.arange(40))[:, None] * 0.3 * weights
+        expected = reference.rmsprop(grads, falling, **options) + decay
+    else:
+        expected = reference.rmsprop(grads + 0.3 * weights, falling, **options)
+    assert_close(-updates, expected, rtol=1e-9, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        {"layer": {"bias": False, "kernel": True}, "norm": False},
+        lambda params: jax.tree.map(lambda p: p.ndim > 1, params),
+    ],
+    ids=["prefix", "function"],
+)
+def test_the_mask_is_read_as_optax_reads_it(mask):
+    params = {"layer": tree(), "norm": {"scale": noise(3)}}
+    grads = {"layer": tree(4, seed=2), "norm": {"scale": noise(4, 3)}}
+    ours = optax_rms.rmsprop(0.1, weight_decay=0.5, weight_decay_mask=mask)
+    decay = optax.add_decayed_weights(0.5, mask)
+    theirs = optax.chain(optax.scale_by_rms(), decay, optax.scale(-0.1))
+    parted = optax.partition({0: ours, 1: ours}, {"layer": 0, "norm": 1})
+    for tx in (ours, parted):
+        assert_close(scan(tx, params, grads)[0], scan(theirs, params, grads)[0])
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ({"kernel": True}, r"nothing for params\['bias'\]"),
+        ({"kernel": True, "bias": False, "typo": True}, r"\['typo'\] matches no parameter"),
+        ({"kernel": True, "bias": np.ones(3, bool)}, "needs one True or False"),
+    ],
+)
+def test_a_mask_that_does_not_fit(mask, message):
+    tx = optax_rms.rmsprop(0.1, weight_decay=0.5, weight_decay_mask=mask)
+    with pytest.raises((ValueError, TypeError), match=message):
+        tx.update(tree(), tx.init(tree()), tree())

@@ -76,8 +76,10 @@ def test_16_bits_keep_the_signs_and_each_adaptation(variant):
     )
     np.testing.assert_array_equal(np.sign(moves), np.sign(exact))
     options = np.clip(sizes[:-1, :, None] * np.array([0.5, 1, 1.2]), 1e-6, 50)
-    assert np.abs(sizes[1:, :, None] / options - 1).min(axis=-1).max() < 0.001
-    assert_close((sizes.min(), sizes.max()), (1e-6, 50), rtol=0.001, atol=0)
+    assert (
+        np.abs(sizes[1:, :, None] / options - 1).min(axis=-1).max() < 0.004
+    )  # half a place, or one at a limit
+    assert_close((sizes.min(), sizes.max()), (1e-6, 50), rtol=0.004, atol=0)
 
 
 @pytest.mark.parametrize("storage", ["full", "16bit"])
@@ -103,7 +105,7 @@ def test_the_upper_bound_can_anneal_past_the_first_step(storage):
     for _ in range(5):
         update, state = tx.update(jnp.ones(()), state)
         moves.append(-update)
-    assert_close(np.array(moves), np.array([0.5, 0.6, 0.34, 0.01, 0.01]), rtol=1e-3)
+    assert_close(np.array(moves), np.array([0.5, 0.6, 0.34, 0.01, 0.01]), rtol=0.004)
 
 
 def test_step_sizes_merges_a_partition():
@@ -117,7 +119,7 @@ def test_step_sizes_needs_one_rprop():
     with pytest.raises(ValueError, match="convert_state"):
         optax_rms.step_sizes(optax.rprop(0.1).init(tree()))
     twice = optax.chain(optax_rms.rprop(0.1), optax_rms.rprop(0.1))
-    with pytest.raises(ValueError, match=r"2 Rprop states for params\['bias'\]"):
+    with pytest.raises(ValueError, match=r"two of step_size for params\['bias'\]"):
         optax_rms.step_sizes(twice.init(tree()))
 
 

@@ -1,22 +1,28 @@
-"""State saved by earlier releases opens, whole, and takes the known next step.
+"""State saved by each release opens, whole, and takes the known next steps.
 
-Never rewrite the files. To save one for a new row, run this file as a script.
+The files never change. `saved_runs.py` saves those of a new format version.
 """
 
-from pathlib import Path
+import pickle
+import shutil
+import zipfile
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
-from support import STORAGES, assert_close, scan, tree
+from saved_runs import DATA, RUNS, SCHEDULE, inputs
+from support import STORAGES, assert_is_a_refusal, scan
 
-from optax_rms import compensate_rounding, presets, rmsprop, rprop, smorms3
+from optax_rms import compensate_rounding, presets, read_state, rmsprop, rprop, smorms3
+from optax_rms.interop import convert_state, saved_layout
 
-DIRECTORY = Path(__file__).parent / "data/saved_states"
-SCHEDULE = optax.linear_schedule(0.1, 0.01, 20)
+DIRECTORY = DATA / "saved_states"
 RMSPROPS = {
     "rmsprop": {"bias_correction": True, "momentum": 0.9, "lr_in_momentum": False},
     "centered": {"centered": True, "momentum": 0.9},
@@ -38,32 +44,102 @@ TXS = {
 }
 
 
-def leaf_order(state):
-    """Equinox restores by position, as Flax and Orbax do by name."""
-    return " ".join(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state))
+def tolerance(name):
+    """Of a later step, relative to the largest. Compact state now rounds otherwise than it did."""
+    return 0.25 if "8bit" in name else 0.01 if "16bit" in name else 1e-5
+
+
+def assert_known_steps(tx, params, grads, state, expected, rtol):
+    def wrong(state):
+        actual, known = optax.tree.cast((scan(tx, params, grads, state)[0], expected), "complex64")
+        errors = jax.tree.map(lambda a, b: abs(a - b).max() / abs(b).max(), actual, known)
+        return np.nanmax(jax.tree.leaves(errors)) > rtol
+
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(read_state(state)))
+    assert not wrong(state)
+    assert wrong(tx.init(params))  # or the known steps would say nothing about the state
 
 
 @pytest.mark.parametrize("name", TXS)
-def test_saved_state_takes_the_known_steps(name):
+def test_flax_files_of_format_1(name):
     saved = serialization.msgpack_restore((DIRECTORY / f"{name}.msgpack").read_bytes())
-    like = TXS[name].init(saved["params"])
-    state = serialization.from_state_dict(like, saved["state"])
-    chex.assert_trees_all_equal_shapes_and_dtypes(state, like)
-    assert leaf_order(like) == saved["leaf_order"]
-    assert_close(scan(TXS[name], saved["params"], saved["grads"], state)[0], saved["updates"])
-    with pytest.raises(AssertionError):  # or the known steps would say nothing about the state
-        assert_close(scan(TXS[name], saved["params"], saved["grads"])[0], saved["updates"])
+    tx, params = TXS[name], saved["params"]
+    template = saved_layout(tx.init(params), 1)
+    state = serialization.from_state_dict(template, saved["state"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, template)
+    order = " ".join(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(template))
+    assert order == saved["leaf_order"]
+    state = convert_state(state, tx.init(params))
+    assert_known_steps(tx, params, saved["grads"], state, saved["updates"], tolerance(name))
 
 
 def test_no_saved_state_is_forgotten():
     assert {path.stem for path in DIRECTORY.iterdir()} == set(TXS)
 
 
-if __name__ == "__main__":
-    for name, tx in TXS.items():
-        params = optax.tree.cast(tree(), jnp.bfloat16 if name == "compensated" else jnp.float32)
-        state, grads = scan(tx, params, tree(7, seed=2))[1], tree(2, seed=4)
-        saved = {"params": params, "state": state, "grads": grads, "leaf_order": leaf_order(state)}
-        saved["updates"] = scan(tx, params, grads, state)[0]
-        if not (path := DIRECTORY / f"{name}.msgpack").exists():
-            path.write_bytes(serialization.to_bytes(saved))
+@pytest.fixture(scope="module")
+def archives(tmp_path_factory):
+    root = tmp_path_factory.mktemp("formats")
+    for archive in DATA.glob("format*.zip"):
+        shutil.unpack_archive(archive, root / archive.stem)
+    return root
+
+
+def restore(library, directory, template):
+    if library == "flax":
+        return serialization.from_bytes(template, (directory / "flax").read_bytes())
+    if library == "equinox":
+        return eqx.tree_deserialise_leaves(directory / "equinox.eqx", template)
+    if library == "pickle":
+        return pickle.loads((directory / "pickle").read_bytes())
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(directory / "orbax", template)
+
+
+SAVED = [
+    (int(archive.stem.removeprefix("format")), path.name)
+    for archive in sorted(DATA.glob("format*.zip"))
+    for path in zipfile.Path(archive).iterdir()
+]
+
+
+@pytest.mark.parametrize(("version", "name"), sorted(SAVED))
+def test_every_library_s_file_opens_or_fails(archives, version, name):
+    directory, tx = archives / f"format{version}" / name, RUNS[name]()
+    params, _, grads = inputs(name)
+    like = tx.init(params)
+    expected = serialization.from_bytes(grads, (directory / "updates").read_bytes())
+    template = saved_layout(like, version)
+    first = convert_state(restore("flax", directory, template), like)
+    assert_known_steps(tx, params, grads, first, expected, tolerance(name) if version < 2 else 1e-5)
+    is_unchanged = jax.tree.structure(template) == jax.tree.structure(like)
+
+    for library in ("flax", "orbax", "equinox", "pickle"):
+        restored = restore(library, directory, template)
+        chex.assert_trees_all_equal(convert_state(restored, like), first)
+        if is_unchanged:
+            rtol = tolerance(name) if version < 2 else 1e-5
+            assert_known_steps(tx, params, grads, restored, expected, rtol)
+        elif library == "pickle":
+            with pytest.raises(AssertionError, match="convert_state"):
+                scan(tx, params, grads, restored)
+        else:
+            with pytest.raises(Exception) as refusal:
+                restore(library, directory, like)
+            assert_is_a_refusal(library, refusal.value)
+
+
+def test_the_template_may_be_mere_shapes():
+    like = RUNS["partition-8bit"]().init(inputs("partition-8bit")[0])
+    shapes = saved_layout(jax.eval_shape(lambda: like), 1)
+    chex.assert_trees_all_equal_shapes_and_dtypes(shapes, saved_layout(like, 1))
+    with pytest.raises(ValueError, match=r"version must be 1 .* got 3"):
+        saved_layout(like, 3)
+
+
+def test_the_nan_that_format_1_left_in_the_momentum_means_0():
+    tx = rmsprop(0.1, momentum=0.9)
+    fresh = tx.init(0.0)
+    state = (*fresh[:2], optax.TraceState(jnp.float32(np.nan)))
+    assert tx.update(1.0, state)[0] == tx.update(1.0, fresh)[0]
+    assert read_state(state)["momentum"] == 0

@@ -13,7 +13,16 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, each, noise
 
-from optax_rms import compensate_rounding, presets, rmsprop, rprop, smorms3
+from optax_rms import (
+    clip_by_global_norm,
+    compensate_rounding,
+    presets,
+    read_state,
+    rmsprop,
+    rprop,
+    smorms3,
+    write_state,
+)
 from optax_rms.interop import convert_state
 
 heavy = partial(rmsprop, 0.005, centered=True, momentum=0.9)
@@ -23,6 +32,7 @@ TXS = {
     "rmsprop-8bit": heavy(storage="8bit"),
     "rprop": rprop(0.1),
     "rprop-16bit": rprop(0.1, variant="irprop+", storage="16bit"),
+    "rprop-bounded": rprop(0.1, variant="rprop+", bounds=(-40.0, 40.0)),
     "smorms3": smorms3(0.1),
     "preset": presets.torch_rmsprop(0.02, weight_decay=0.1),
     "compensated": optax.chain(rmsprop(0.03), compensate_rounding()),
@@ -73,15 +83,14 @@ def assert_sharded_alike(tx, state, params):
     optax.tree_map_params(tx, is_alike, state, params)
 
 
-def check(tx, jitted, state, mesh, may_reduce):
+def check(tx, jitted, state, mesh):
     params = shard(sample(0), mesh)
     assert_sharded_alike(tx, state, params)
-    found = set(re.findall(COLLECTIVE, jitted.lower(params, state, params).compile().as_text()))
-    assert found <= ({"all-reduce"} if may_reduce else set())
+    assert not re.findall(COLLECTIVE, jitted.lower(params, state, params).compile().as_text())
     result = train(jitted, state, partial(shard, mesh=mesh))
     assert_sharded_alike(tx, result[1], params)
     chex.assert_trees_all_equal(jax.device_get(result[0]), on_one_device(tx)[0])
-    # XLA fuses a scalar multiply and add in one program and not in another, as for the 8-bit peak.
+    # XLA fuses a scalar multiply and add in one program and not in another.
     assert_close(jax.device_get(result[1]), on_one_device(tx)[1], rtol=2e-7, atol=0)
 
 
@@ -94,7 +103,7 @@ def test_on_a_mesh(make, axis_type):
         params = shard(sample(0), mesh)
         assert_sharded_alike(tx, tx.init(params), params)
         state = jax.jit(tx.init)(params)
-        check(tx, jax.jit(partial(step, tx)), state, mesh, tx is TXS["rmsprop-8bit"])
+        check(tx, jax.jit(partial(step, tx)), state, mesh)
 
 
 @each(TXS)
@@ -115,7 +124,7 @@ def test_in_shard_map(make, check_vma):
     manual = partial(jax.shard_map, mesh=mesh, check_vma=check_vma)
     state = jax.jit(manual(tx.init, in_specs=(SPECS,), out_specs=specs))(shard(sample(0), mesh))
     mapped = manual(partial(step, tx), in_specs=(SPECS, specs, SPECS), out_specs=(SPECS, specs))
-    check(tx, jax.jit(mapped), state, mesh, tx is TXS["rmsprop-8bit"])
+    check(tx, jax.jit(mapped), state, mesh)
 
 
 def test_convert_state_takes_the_sharding_of_like():
@@ -124,3 +133,42 @@ def test_convert_state_takes_the_sharding_of_like():
     assert_sharded_alike(tx, state, params)
     back = convert_state(state, TXS["rmsprop"].init(params))
     assert_close(back, on_one_device(TXS["rmsprop"])[1], rtol=0.2)
+
+
+each_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+@each(TXS)
+@each_mesh
+@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_write_state_keeps_the_sharding(make, axis_type, compile_):
+    params, trees = shard(sample(0), mesh_of(axis_type)), read_state(on_one_device(make)[1])
+    trees = jax.device_get(trees)
+    state = compile_(write_state)(make.init(params), **trees)
+    assert_sharded_alike(make, state, params)
+    assert_close(read_state(state), trees, rtol=0.002)
+
+
+@each_mesh
+@pytest.mark.parametrize(
+    "tx",
+    [clip_by_global_norm(1.0), rprop(0.1, retreat=True, min_step_size=dict.fromkeys(SPECS, 0.01))],
+    ids=["clipping", "retreat"],
+)
+def test_what_looks_at_all_gradients_sees_every_shard(tx, axis_type):
+    mesh = mesh_of(axis_type)
+    expected = on_one_device(tx)[0]
+    with jax.set_mesh(mesh):
+        state = tx.init(shard(sample(0), mesh))
+        actual, _ = train(jax.jit(partial(step, tx)), state, partial(shard, mesh=mesh))
+    assert_close(*optax.tree.cast(jax.device_get((actual, expected)), jnp.float32), rtol=1e-5)
+
+
+@each(TXS)
+def test_init_takes_parameters_in_host_memory(make):
+    sharding = NamedSharding(mesh_of(AxisType.Auto), P("x"), memory_kind="pinned_host")
+    params = jax.device_put(jnp.ones(8), sharding)
+    expected = jax.device_get(make.init(jnp.ones(8)))
+    for init in (make.init, jax.jit(make.init)):
+        chex.assert_trees_all_equal(jax.device_get(init(params)), expected)
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(make.init, params), expected)

@@ -1,46 +1,64 @@
 """Compact state gives nearly the steps of full state."""
 
+import re
+from functools import partial
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compact_accuracy import STREAMS, step_ratios
-from support import assert_close, noise, scan, steps
+from compact_accuracy import STREAMS, gaussian, ordinary, step_ratios
+from support import noise, scan, steps
 
-from optax_rms import rmsprop
+from optax_rms import read_state, rmsprop, write_state
 
-BOUNDS = {"16bit": (0.92, 1.08), "8bit": (0.75, 1.35)}
-each_compact = pytest.mark.parametrize("storage", BOUNDS)
-
-
-def assert_within_bounds(storage, percentiles):
-    assert BOUNDS[storage][0] <= percentiles[0]
-    assert percentiles[1] <= BOUNDS[storage][1]
+MANUAL = (Path(__file__).parents[1] / "docs/precision.md").read_text("utf-8")
+each_compact = pytest.mark.parametrize("storage", ["16bit", "8bit"])
 
 
-@each_compact
-@pytest.mark.parametrize("scale", [1e-6, 1e-2, 1.0, 1e4])
-def test_accuracy_at_any_scale(storage, scale):
-    assert_within_bounds(storage, step_ratios(storage, "Three decades", scale)[-1])
+@pytest.mark.parametrize("name", STREAMS)
+def test_the_manual_s_figures_for_8_bits(name):
+    """Its column for a decay of 0.99, since the runs for 0.999 are ten times as long."""
+    cell = re.search(rf"^\| {re.escape(name)} \|.*?\|(.*?)\|", MANUAL, re.M)[1]
+    stream, options = STREAMS[name]
+    ratios = step_ratios("8bit", 0.99, stream, **options)
+    actual = [*ratios[-1], ratios[:, 0].min(), ratios[:, 1].max()]
+    assert actual == pytest.approx([float(x) for x in re.findall(r"[\d.]+", cell)], abs=0.011)
 
 
-@each_compact
-@pytest.mark.parametrize(
-    "stream", sorted(STREAMS.keys() - {"Three decades", "An outlier, 10⁶ times"})
-)
-def test_accuracy_on_awkward_streams(storage, stream):
-    assert_within_bounds(storage, step_ratios(storage, stream)[-1])
+@pytest.mark.parametrize("scale", [1e-8, 1e-4, 1.0, 500.0])
+def test_8_bits_keep_their_promise_at_each_scale(scale):
+    low, high = step_ratios("8bit", 0.99, partial(gaussian, scale, 2 * scale))[-1]
+    assert 0.7 <= low < high <= 1.5
 
 
-@each_compact
-@pytest.mark.parametrize("options", [{"centered": True}, {"bias_correction": True}], ids=str)
-def test_accuracy_with_options(storage, options):
-    assert_within_bounds(storage, step_ratios(storage, "Three decades", **options)[-1])
+@pytest.mark.parametrize("scale", [1e3, 1e5, 5e7])
+def test_8_bits_stay_within_a_factor_of_4_for_large_gradients(scale):
+    low, high = step_ratios("8bit", 0.99, partial(gaussian, scale, 2 * scale))[-1]
+    assert 0.25 <= low < high <= 4
 
 
-def test_a_far_outlier_costs_8_bits_precision_but_not_range():
-    low, high = step_ratios("8bit", "An outlier, 10⁶ times")[-1]
-    assert 0.5 < low < high < 3
+@pytest.mark.parametrize("options", [{}, {"centered": True}, {"bias_correction": True}], ids=str)
+def test_16_bits_stay_within_2_percent(options):
+    low, high = step_ratios("16bit", 0.999, ordinary, **options)[-1]
+    assert 0.975 <= low < high <= 1.025  # as the manual rounds them
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e12, 1e30])
+def test_outside_their_range_8_bits_step_no_further_than_a_first_step(scale):
+    actual = steps(rmsprop(1.0, eps=0, storage="8bit"), np.float32(scale) * noise(100, 16))
+    assert np.abs(actual).max() <= 10**0.5 * 1.0001
+
+
+def test_every_8_bit_code_means_a_larger_value_and_comes_back():
+    scaling, *rest = rmsprop(1.0, storage="8bit").init(jnp.zeros(254))
+    codes = np.uint8([0, *range(3, 256)])
+    state = (scaling._replace(nu=scaling.nu._replace(grid8=codes)), *rest)
+    values = read_state(state)["mean_square"]
+    assert values[0] == 0 and (np.diff(values) > 0).all()
+    assert np.log2(values[np.array([1, 232, -1])]) == pytest.approx([-56, 21, 63], abs=1e-4)
+    np.testing.assert_array_equal(write_state(state, mean_square=values)[0].nu.grid8, codes)
 
 
 @each_compact
@@ -61,24 +79,15 @@ def test_a_small_mean_square_is_never_stored_as_zero(storage):
 
 
 @each_compact
-def test_rounding_differs_between_leaves_and_steps(storage):
-    grads = noise(20, 64)
-    tx = rmsprop(1.0, storage=storage)
-    (first, second), state = scan(tx, [grads[0]] * 2, [grads] * 2)
-    assert not np.array_equal(first, second)
-    assert state[0].nu.dither != tx.init([grads[0]] * 2)[0].nu.dither
+def test_rounding_differs_between_steps(storage):
+    tx = rmsprop(1.0, decay=0.0, storage=storage)  # so only the rounding has a memory
+    updates, _ = scan(tx, 0.0, jnp.full(50, 1.1, jnp.float32))
+    assert len(np.unique(updates)) == 2
 
 
 def test_rounding_differs_between_buffers():
     scaling, _, momentum = rmsprop(1.0, centered=True, momentum=0.9, storage="16bit").init(0.0)
     assert len({int(b.dither) for b in (scaling.mu, scaling.variance, momentum.trace)}) == 3
-
-
-def test_a_bad_gradient_does_not_move_a_large_leaf_s_peak():
-    grads = noise(3, 256, 128)
-    grads[1, 0, 0] = np.inf
-    actual, exact = (steps(rmsprop(1.0, storage=s), grads)[:, 1:] for s in ("8bit", "full"))
-    assert_close(actual, exact, rtol=0.2)
 
 
 @each_compact

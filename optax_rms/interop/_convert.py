@@ -1,41 +1,48 @@
-"""Moves a state between optax's layouts and storages and ours."""
+"""Moves a state into the layout of another optimizer, matching its buffers by parameter."""
 
-from typing import Any
+from collections import defaultdict
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax import Array
-from jax.tree_util import keystr
+from jax.tree_util import KeyPath, keystr
 
-from optax_rms import _buffers, _checks, _rprop
-from optax_rms._numerics import abs_sq, largest_finite, largest_square, widen
-from optax_rms._rmsprop import ScaleByRmsWithCountState, ScaleByVarianceState, VelocityState
-from optax_rms._rprop import RpropState
-from optax_rms._step_storage import Step, Steps, Steps16
-from optax_rms._storage import Full
+from optax_rms import _stages
+from optax_rms._engine.checks import describe
+from optax_rms._engine.creation import placed_like
+from optax_rms._paths import Place
+from optax_rms._settings import check_choice
+from optax_rms._types import Tree
+from optax_rms.interop import _extras, _format1, _optax
 
-_OURS_FOR = {optax.ScaleByRStdDevState: ScaleByVarianceState, optax.ScaleByRpropState: RpropState}
-_SHARED = (optax.ScaleByRmsState, ScaleByRmsWithCountState, optax.TraceState)
-_STAGES: tuple[Any, ...] = (*_OURS_FOR, *_OURS_FOR.values(), *_SHARED, VelocityState)
+Missing = Literal["error", "init"]
+_WORDS = {"trace": "momentum (lr_in_momentum=True)", "velocity": "momentum (lr_in_momentum=False)"}
 
 
-def convert_state(state: Any, like: Any) -> Any:
+def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tree:
     """Puts a state into the layout, storage, dtypes and sharding of another.
 
-    `state` may be from `optax.rmsprop` or `optax.rprop`, or one of ours in any storage, alone or
-    inside chains and wrappers. The two must agree in centering, momentum, bias correction and
-    whether the rate is a schedule. Two things are not determined by optax's state:
+    Buffers are matched by parameter path, so the two may differ in their storage, chains,
+    partitions and wrappers. Step counts, injected hyperparameters and other stages' state come
+    along. A stage that only `like` has starts afresh, and a new schedule starts at the run's step
+    count if `state` has one, or else at 0. Anything in `state` that has no place is an error.
 
-    - The variance is taken as v − m², but no less than the rounding error in v. Below that the
+    `state` may be ours in any format version, or from `optax.rmsprop` or `optax.rprop`. Three
+    things are not determined by what is saved:
+
+    - optax's variance is taken as v − m², but no less than the rounding error in v. Below that the
       difference is noise, and too small a variance would make the steps explode.
     - `optax.rprop` emits each move one step late. The move that it still owes is dropped, and its
       sign becomes the stored sign. For iRprop+, the last step is assumed not to raise the loss.
+    - An Rprop that gains `retreat`, or `bounds` in a variant that undoes, cannot take back the one
+      move before the change.
 
     Args:
       state: The state to continue from. It is copied.
       like: `tx.init(params)`, for the optimizer that is to continue.
+      missing: What to do about parameters or buffers that only `like` has: `"error"`, or `"init"`
+        to keep them as `like` has them.
 
     Returns:
       A state for `tx`.
@@ -48,115 +55,72 @@ def convert_state(state: Any, like: Any) -> Any:
       >>> print(f"{new.update(1.0, state)[0]:.2f}")
       -0.12
     """
-    sources, targets = (
-        jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, _STAGES))
-        for tree in (state, like)
+    check_choice("missing", missing, get_args(Missing))
+    state = _optax.as_ours(_format1.upgraded(state))
+    for name, tree in {"state": state, "like": like}.items():
+        if not _stages.find(tree) and not any(_extras.extras(tree)):
+            raise ValueError(
+                f"{name} is {describe(tree)}, which holds nothing to convert. "
+                "Build like as tx.init(params), for an optax_rms optimizer."
+            )
+    unused: dict[tuple[str, Place], list[Array]] = defaultdict(list)
+    for name, place, value in _stages.read_leaves(state):
+        unused[name, place].append(value)
+    lacking = []
+
+    def fetch(name: str, place: Place, shape: tuple[int, ...]) -> Array | None:
+        if not unused[name, place]:
+            lacking.append((name, place))
+            return None
+        return _shaped(_label(name, place), unused[name, place].pop(0), shape)
+
+    converted, carried = _stages.write(like, fetch), _extras.carry(state, like)
+    dropped, absent = (
+        [*(_label(*key) for key in keys if key[0] != "origin"), *map(str, extras)]
+        for keys, extras in (
+            ([key for key in unused if unused[key]], carried.dropped),
+            (lacking, carried.missing),
+        )
     )
-    roles = [_role(*source) for source in sources]
-    if [_OURS_FOR.get(role, role) for role in roles] != [_role(*target) for target in targets]:
+    if dropped:
+        has_clock = any(extra.is_clock for extra in carried.dropped)
         raise ValueError(
-            f"state is {_checks.describe(state)}, but like is {_checks.describe(like)}. Build like "
-            "from an optax_rms optimizer with the same rule, wrappers, centered, momentum, "
-            "lr_in_momentum and bias_correction, and with a schedule only if the old one had one."
+            f"like has no place for {_some(dropped)}"
+            + (f", and has {_some(absent)} instead. " if absent else ". ")
+            + "Build like from the same parameters, with the same rule, centered, momentum, "
+            "lr_in_momentum and bias_correction and the same other stages. To leave something "
+            "behind on purpose, use write_state(like, ...) with what you keep of read_state(state)."
+            + (" A constant rate keeps the count as optax.constant_schedule(rate)." * has_clock)
         )
-    nodes = [_convert(old, new) for (_, old), (_, new) in zip(sources, targets, strict=True)]
-    converted = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(nodes))
-    return jax.tree.map_with_path(_placed, converted, like)
-
-
-def variance_from_moments(mean_square: Any, mean: Any) -> Array:
-    """v − m², but no less than v's own rounding error."""
-    rounding = float(jnp.finfo(jnp.result_type(mean_square)).eps) / 2
-    v = _finite(widen(mean_square).real)
-    return jnp.maximum(v - abs_sq(widen(mean)), rounding * v)
-
-
-def _finite(value: Array) -> Array:
-    """Saturates a mean square that overflowed, which would freeze its weight for good."""
-    return jnp.where(jnp.isinf(value), largest_square(value.dtype), value)
-
-
-def _keys(path: Any) -> tuple[str, ...]:
-    """A path without the kinds of its containers, or the `.value` of Flax's boxes."""
-    return tuple(keystr((key,), simple=True) for key in path if keystr((key,)) != ".value")
-
-
-def _role(path: Any, node: Any) -> Any:
-    """What must be the same in two parts of a state for one to become the other."""
-    return type(node) if isinstance(node, _STAGES) else _keys(path)[-1:]
-
-
-def _convert(old: Any, new: Any) -> Any:
-    """Something with the leaves that `new` should have, in order."""
-    if not isinstance(new, _STAGES):
-        return old
-    found, expected = _shapes(old), _shapes(new)
-    if found != expected:
+    if absent and missing == "error":
         raise ValueError(
-            f"state has the leaves {[leaf for leaf in found if leaf not in expected]} where like "
-            f"has {[leaf for leaf in expected if leaf not in found]}. Build like from the "
-            "parameters that were being trained."
+            f"state has nothing for {_some(absent)}. Build like from the parameters and options "
+            'that were being trained with, or pass missing="init" to start these afresh.'
         )
-    if isinstance(old, optax.ScaleByRStdDevState):
-        old = ScaleByVarianceState(old.mu, jax.tree.map(variance_from_moments, old.nu, old.mu))
-    if isinstance(new, RpropState):
-        return _convert_rprop(old, new)
-    return [_convert_field(old, name, template) for name, template in new._asdict().items()]
+
+    def extra(path: KeyPath, template: Array) -> Array:
+        if path not in carried.values:
+            return template
+        value = _shaped(f"state{keystr(path)}", carried.values[path], jnp.shape(template))
+        return placed_like(template, jnp.array(value, jax.typeof(template).dtype))
+
+    return jax.tree.map_with_path(extra, converted)
 
 
-def _shapes(stage: Any) -> list[tuple[str, tuple[int, ...]]]:
-    held = stage.nu if hasattr(stage, "nu") else stage[0]
-    leaves = jax.tree.leaves_with_path(_buffers.as_held(held)[0])
-    return [("/".join(_keys(path)), np.shape(leaf)) for path, leaf in leaves]
+def _label(name: str, place: Place) -> str:
+    return f"the {_WORDS.get(name, name)} of {'/'.join(place) or 'params'}"
 
 
-def _dtypes(target: Any) -> list[Any]:
-    """The dtype of the values in each leaf of a buffer."""
-    is_compact = type(target) in _buffers.COMPACT
-    return [jnp.float32 if is_compact else leaf.dtype for leaf in jax.tree.leaves(target[0])]
+def _some(labels: list[str]) -> str:
+    more = f" and {len(labels) - 12} more" if len(labels) > 12 else ""
+    return ", ".join(labels[:12]) + more
 
 
-def _convert_field(old: Any, name: str, template: Any) -> Any:
-    source, target = _buffers.as_held(getattr(old, name)), _buffers.as_held(template)
-    if name == "count" or (type(source) is type(target) and not isinstance(source, Full)):
-        return source
-    values = [v.astype(d) for v, d in zip(_buffers.load(source), _dtypes(target), strict=True)]
-    if name == "nu":
-        values = list(map(_finite, values))
-    means = _buffers.load(_buffers.as_held(old.mu)) if name == "variance" else [0.0] * len(values)
-
-    def fill(cell: Any, value: Array, mean: Array) -> Any:
-        # The rule's peak bounds the mean square, even where the variance is stored.
-        return cell.store(value, lambda _: largest_finite(value + jnp.square(jnp.float32(mean))))
-
-    return _buffers.create(type(target), name, values, fill, means)
-
-
-def _convert_rprop(old: Any, new: RpropState) -> RpropState:
-    if isinstance(old, RpropState):
-        steps, new = _rprop.unpack(old), new._replace(last_value=old.last_value)
-    else:
-        sizes, moves = (_buffers.load(Full(tree)) for tree in old)
-        steps = [Step(s, m < 0, ~(jnp.abs(m) > 0)) for s, m in zip(sizes, moves, strict=True)]
-    target = _buffers.as_held(new.signed_steps, Steps)
-
-    def fill(cell: Any, size: Array, step: Step) -> Any:
-        info = jnp.finfo(size.dtype)
-        bounds = target.bounds if isinstance(target, Steps16) else [info.tiny, info.max]
-        return cell.store(step._replace(size=size), *jnp.asarray(bounds))
-
-    sizes = [step.size.astype(d) for step, d in zip(steps, _dtypes(target), strict=True)]
-    return new._replace(signed_steps=_buffers.create(type(target), "steps", sizes, fill, steps))
-
-
-def _placed(path: Any, leaf: Any, template: Any) -> Any:
-    """A copy of `leaf` with the dtype and sharding of `template`."""
-    if np.shape(leaf) != np.shape(template):
+def _shaped(label: str, value: Array, shape: tuple[int, ...]) -> Array:
+    if jnp.shape(value) != shape:
         raise ValueError(
-            f"state{keystr(path)} has shape {np.shape(leaf)}, but in like it has "
-            f"{np.shape(template)}. Build like from the parameters that were being trained."
+            f"In state {label} has shape {jnp.shape(value)}, but in like it has {shape}. Build "
+            "like from the parameters that were being trained. To resize one, pad or replace its "
+            "leaves in read_state(state), and pass them to write_state(like, ...)."
         )
-    copy = jnp.array(leaf, jnp.result_type(template))
-    return (
-        jax.device_put(copy, template.sharding) if getattr(template, "committed", False) else copy
-    )
+    return value

@@ -1,23 +1,23 @@
-"""Reads a Keras 3 optimizer.
+"""Reads and writes a Keras 3 optimizer.
 
 Keras has no public way to tell which buffer belongs to which variable, so this reads private
 attributes. `make test-peers` checks them against the real thing.
 """
 
-from functools import partial
+from collections import Counter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from optax_rms import presets
-from optax_rms._settings import Rate
-from optax_rms.interop._convert import variance_from_moments
-from optax_rms.interop._layout import Group, Layout, Resumed, Tensors, ToParams, rmsprop_state
+from optax_rms._types import Rate, Tree
+from optax_rms.interop._buffers import Group, Resumed, by_path, check_buffers, export, resume
+from optax_rms.interop._layout import Layout, Names, ToParams
+from optax_rms.presets._keras_schedules import SCHEDULES, KerasRate
 
-_BUFFERS = {"_velocities": "mean_square", "_momentums": "momentum", "_average_gradients": "mean"}
+_LISTS = {"mean_square": "_velocities", "momentum": "_momentums", "mean": "_average_gradients"}
 
 
 def from_keras(
@@ -26,14 +26,15 @@ def from_keras(
     """Continues a run of Keras 3's `keras.optimizers.RMSprop`.
 
     Its settings, step count and exclusions from weight decay come along. Variables that it does not
-    train stay frozen. The state is copied, so Keras may go on stepping.
+    train, or that are no longer trainable, stay frozen. The state is copied, so Keras may go on.
 
     Args:
       optimizer: The built optimizer, such as `model.optimizer`.
       to_params: The function that turns the weights, as `{variable.path: NumPy array}`, into your
         parameters. It is applied to every buffer, so it may move elements but not compute.
       learning_rate: A rate or schedule in place of the optimizer's; a schedule resumes at the saved
-        step count. A Keras schedule comes along by itself on the JAX back end only.
+        step count. Keras's own schedules come along by themselves, and so does any other that JAX
+        can trace.
 
     Returns:
       The optimizer and its state.
@@ -47,78 +48,123 @@ def from_keras(
       >>> print(f"{tx.update(np.ones(1), state)[0][0]:.4f}")
       -0.2294
     """
-    variables = _variables(optimizer)
-    saved = {variable.path: _buffers(optimizer, i) for i, variable in enumerate(variables)}
-    layout = Layout(to_params, {name: saved[name]["mean_square"] for name in saved}, {})
-    leaves = [names for names in jax.tree.leaves(layout.sources) if names - {None}]
-    if optimizer.clipnorm and (len(leaves) != len(saved) or any(len(n) > 1 for n in leaves)):
-        raise ValueError(
-            f"clipnorm={optimizer.clipnorm} clips each variable by its own norm, but to_params "
-            "splits or joins variables. Give each its own leaf."
-        )
-
-    decays = {variable.path: optimizer._use_weight_decay(variable) for variable in variables}
-    mask = None
-    if optimizer.weight_decay and not all(decays.values()):
-        # By path, since inside a partition the tree lacks the frozen leaves.
-        decays_at = dict(jax.tree.leaves_with_path(layout.label(decays, False)))
-        mask = partial(jax.tree.map_with_path, lambda path, _: decays_at[path])
-
-    rate = _rate(optimizer) if learning_rate is None else learning_rate
-    settings = optimizer.get_config() | {"learning_rate": rate}
-    state = partial(
-        rmsprop_state,
-        centered=optimizer.centered,
-        count=int(optimizer.iterations.numpy()) if callable(rate) else None,
-        with_momentum=optax.TraceState if optimizer.momentum > 0 else None,
-    )
-    tx = presets.keras_rmsprop(**settings, weight_decay_mask=mask)
-    return layout.resume([Group(list(saved), tx, state)], saved)
-
-
-def _variables(optimizer: Any) -> list[Any]:
-    if type(optimizer).__name__ != "RMSprop" or not hasattr(optimizer, "built"):
-        raise TypeError(
-            f"optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}, but "
-            "from_keras reads Keras 3's RMSprop. For a LossScaleOptimizer, pass .inner_optimizer."
-        )
-    if not optimizer.built:
-        raise ValueError(
-            "optimizer has no state, because it is not built. "
-            "Start afresh with optax_rms.presets.keras_rmsprop."
-        )
-    variables = optimizer._trainable_variables
-    paths = [variable.path for variable in variables]
-    for variable in variables:
-        if paths.count(variable.path) > 1:
-            raise ValueError(f"Two variables have the path {variable.path!r}. Rename one.")
+    layout, trained = _layout(optimizer, to_params)
+    for variable in (optimizer._trainable_variables[index] for index in trained.values()):
         if variable.constraint is not None or variable.overwrite_with_gradient:
             raise ValueError(
                 f"Keras changes {variable.path!r} after each step, by a constraint or from its "
                 "gradient. Remove that, and do the same after optax.apply_updates, "
                 "for example with optax.projections."
             )
-    return variables
+    sources = [leaf.sources for leaf in layout.leaves if leaf.is_trained]
+    if optimizer.clipnorm and (len(sources) != len(trained) or any(len(s) > 1 for s in sources)):
+        raise ValueError(
+            f"clipnorm={optimizer.clipnorm} clips each variable by its own norm, but to_params "
+            "splits or joins variables. Give each its own leaf."
+        )
+    decays = {
+        path: optimizer._use_weight_decay(optimizer._trainable_variables[index])
+        for path, index in trained.items()
+    }
+    mask = None
+    if optimizer.weight_decay and not all(decays.values()):
+        mask = by_path(layout, layout.label(decays, False))
+
+    settings = optimizer.get_config()
+    rate = _rate(optimizer, settings["learning_rate"]) if learning_rate is None else learning_rate
+    tx = presets.keras_rmsprop(**settings | {"learning_rate": rate}, weight_decay_mask=mask)
+    saved = {
+        path: {name: np.asarray(held[index].numpy()) for name, held in _lists(optimizer).items()}
+        for path, index in trained.items()
+    }
+    return resume(layout, [Group(list(saved), tx)], saved, int(optimizer.iterations.numpy()))
 
 
-def _buffers(optimizer: Any, index: int) -> Tensors:
-    lists = {name: getattr(optimizer, attribute) for attribute, name in _BUFFERS.items()}
-    buffers = {name: np.array(held[index].numpy()) for name, held in lists.items() if held}
-    if "mean" in buffers:
-        variance = variance_from_moments(buffers["mean_square"], buffers["mean"])
-        buffers["variance"] = np.asarray(variance)
-    return buffers
+def to_keras(state: Tree, to_params: ToParams, optimizer: Any) -> None:
+    """Loads our state into Keras 3's `keras.optimizers.RMSprop`.
+
+    It sets the buffers, and the step count if `state` has one. The weights and the settings, which
+    a state does not hold, are yours to set. If anything does not fit, the optimizer is unchanged.
+
+    Args:
+      state: Our state, in any storage and under any wrappers.
+      to_params: The same function as for `from_keras`. It is inverted here.
+      optimizer: A built optimizer, as after `optimizer.build(model.trainable_variables)`.
+
+    Examples:
+      >>> import keras, numpy as np, optax_rms
+      >>> tx = optax_rms.presets.keras_rmsprop(0.1)
+      >>> _, state = tx.update(np.ones(1), tx.init(np.zeros(1)))
+      >>> optimizer = keras.optimizers.RMSprop(0.1)
+      >>> optimizer.build([keras.Variable(np.zeros(1), name="w")])
+      >>> optax_rms.interop.to_keras(state, lambda weights: weights["w"], optimizer)
+      >>> print(f"{optimizer.variables[-1].numpy()[0]:.2f}")
+      0.10
+    """
+    layout, trained = _layout(optimizer, to_params)
+    buffers, count = export(state, layout)
+    lists = {name.replace("momentum", "trace"): held for name, held in _lists(optimizer).items()}
+    for path in trained:
+        check_buffers(path, buffers.get(path, {}), list(lists))
+    if count is None and _is_schedule(optimizer._learning_rate):
+        raise ValueError(
+            "The optimizer has a schedule, but state has no step count to resume it at. Convert "
+            "state to an optimizer with a schedule, then call optax.tree.set(state, count=...)."
+        )
+    for path, index in trained.items():
+        for name, held in lists.items():
+            held[index].assign(buffers[path][name].astype(held[index].dtype))
+    if count is not None:
+        optimizer._iterations.assign(count * (optimizer.gradient_accumulation_steps or 1))
 
 
-def _rate(optimizer: Any) -> Rate:
+def _layout(optimizer: Any, to_params: ToParams) -> tuple[Layout, dict[str, int]]:
+    """The layout, and where each trainable variable is in the optimizer's lists."""
+    if type(optimizer).__name__ != "RMSprop" or not hasattr(optimizer, "built"):
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}, but must be "
+            "Keras 3's RMSprop. For a LossScaleOptimizer, pass .inner_optimizer."
+        )
+    variables = optimizer._trainable_variables if optimizer.built else []
+    if not any(variable.trainable for variable in variables):
+        fault = "has no trainable variables" if optimizer.built else "is not built"
+        raise ValueError(
+            f"optimizer has no state, because it {fault}. Build it first, with "
+            "optimizer.build(model.trainable_variables) on a new one, and only then call "
+            "model.load_weights: Keras skips the saved state of an optimizer that is not built. "
+            "If there is no state to load, start with optax_rms.presets.keras_rmsprop."
+        )
+    for path, times in Counter(variable.path for variable in variables).items():
+        if times > 1:
+            raise ValueError(f"Two variables have the path {path!r}. Rename one.")
+    trained = {v.path: jax.ShapeDtypeStruct(v.shape, v.dtype) for v in variables if v.trainable}
+    frozen = {v.path: tuple(v.shape) for v in variables if not v.trainable}
+    layout = Layout(to_params, Names(trained, frozen, {}, lambda _: None))
+    return layout, {v.path: index for index, v in enumerate(variables) if v.trainable}
+
+
+def _lists(optimizer: Any) -> dict[str, Any]:
+    return {name: held for name, key in _LISTS.items() if (held := getattr(optimizer, key))}
+
+
+def _is_schedule(rate: object) -> bool:
+    return any(kind.__name__ == "LearningRateSchedule" for kind in type(rate).__mro__)
+
+
+def _rate(optimizer: Any, serialised: KerasRate) -> KerasRate:
     rate = optimizer._learning_rate
-    if not callable(rate):
-        return float(rate.numpy())
+    is_built_in = type(rate).__module__.startswith("keras.") and type(rate).__name__ in SCHEDULES
+    if is_built_in or not callable(rate):
+        return serialised
+
+    def schedule(count: jax.Array) -> jax.Array:
+        return rate(count) if _is_schedule(rate) else rate()
+
     try:
-        jax.eval_shape(lambda count: rate(count), jnp.int32(0))
+        jax.eval_shape(schedule, jnp.int32(0))
     except Exception as error:
         raise ValueError(
             f"JAX cannot trace the optimizer's schedule, {rate!r}. "
             "Pass an equivalent optax schedule as learning_rate=."
         ) from error
-    return rate
+    return schedule

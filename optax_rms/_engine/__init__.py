@@ -1,0 +1,1 @@
+"""Runs any rule over trees of parameters, whatever storage its buffers are in."""

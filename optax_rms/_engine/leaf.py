@@ -1,0 +1,114 @@
+"""One step of a rule on one leaf, arranged so that XLA needs no temporary memory.
+
+XLA's CPU compiler makes one pass over memory for each output. A value that two passes share is
+either repeated in both or written to a temporary, and a temporary triples the time of a step.
+Three tactics avoid that, and `tests/test_compiled.py` watches over them.
+
+1. Each buffer is encoded and read back before the next formula runs. No later pass then needs an
+   old value, so every buffer can be overwritten in place.
+2. Each buffer's last operation chooses between its new and its old codes. XLA freely repeats an
+   operation with one full-size input in later passes, which would keep the old codes alive, but
+   not one with two. Where the rule has no guard to choose by, the choice is a hidden True.
+3. Each pass has its own copy of the settings, which XLA cannot tell to be equal. So each works out
+   g + wd·w or g/√v for itself, in registers, and none is shared.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from operator import attrgetter
+from typing import Generic, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from optax_rms._engine.rule import Buffer, H, Rule, S
+from optax_rms._numerics import narrow
+from optax_rms._storage.codec import Codes, Dither
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Passes(NamedTuple, Generic[H]):
+    """The settings for each buffer and then for the update, and a True that XLA cannot see."""
+
+    settings: list[H]
+    true: Array
+
+
+def passes_for(rule: Rule[S, H], settings: H) -> Passes[H]:
+    """Copies of `settings` for `step`. Leaves that share settings can share these."""
+    return lax.optimization_barrier(Passes([settings] * (len(rule.buffers) + 1), jnp.bool_(True)))
+
+
+def compiled(static: int = 0) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Makes a function one dispatch, traced once for each kind of input.
+
+    Its first `static` arguments are part of the program. Complex leaves meet real settings in it,
+    whatever promotion the user has asked for.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def promoted(*args: P.args, **kwargs: P.kwargs) -> R:
+            with jax.numpy_dtype_promotion("standard"):
+                return function(*args, **kwargs)
+
+        return jax.jit(promoted, static_argnums=range(static))
+
+    return decorate
+
+
+@compiled(static=1)
+def step(
+    rule: Rule[S, H],
+    grad: Array,
+    weight: Array | None,
+    old: dict[str, Codes],
+    dithers: dict[str, Dither],
+    passes: Passes[H],
+) -> tuple[Array, dict[str, Codes]]:
+    """The update and the new codes of each buffer."""
+    with jax.disable_jit():  # or XLA inlines each nested jnp call again for every leaf
+        values = dict.fromkeys(vars(rule.values)["_fields"])
+        s = rule.values(**values | ({"weight": weight} if "weight" in values else {}))
+        for buffer in rule.buffers:
+            if buffer.codec is not None:
+                s = _with(s, buffer, buffer.codec.decode(old[buffer.name]))
+
+        new: dict[str, Codes] = {}
+        for buffer, h in zip(rule.buffers, passes.settings, strict=False):
+            g = rule.gradient(grad, s, h) if rule.gradient else grad
+            for field, recurrence in zip(buffer.fields, buffer.recurrences, strict=True):
+                s = s._replace(**{field: recurrence(g, s, h)})
+            if buffer.codec is not None:
+                exact, before = attrgetter(*buffer.fields)(s), old[buffer.name]
+                codes = buffer.codec.encode(exact, dithers[buffer.name]).astype(before.dtype)
+                is_good = jnp.isfinite(g) if rule.is_guarded else passes.true
+                new[buffer.name] = Codes(jnp.where(is_good, codes, before))
+                stored = buffer.codec.decode(new[buffer.name])
+                if buffer.codec.layout.holder:
+                    stored = jax.tree.map(_with_slope_of, exact, stored)
+                s = _with(s, buffer, stored)
+
+        h = passes.settings[-1]
+        g = rule.gradient(grad, s, h) if rule.gradient else grad
+        update = rule.update(g, s, h)
+        if rule.is_guarded and not rule.passes_nan_on:
+            update += 0 * g  # a constant NaN would trip jax.debug_nans on good gradients
+        return narrow(update, grad.dtype), new
+
+
+def _with(s: S, buffer: Buffer[S, H], value: object) -> S:
+    values = value if len(buffer.fields) > 1 and isinstance(value, tuple) else (value,)
+    return s._replace(**dict(zip(buffer.fields, values, strict=True)))
+
+
+@jax.custom_jvp
+def _with_slope_of(exact: Array, rounded: Array) -> Array:
+    """`rounded`, differentiated as if it were `exact`: integer codes have no slope."""
+    return rounded
+
+
+_with_slope_of.defjvp(lambda primals, tangents: (_with_slope_of(*primals), tangents[0]))

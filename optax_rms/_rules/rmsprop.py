@@ -1,0 +1,83 @@
+"""RMSprop. Rates are negative here, so that an update is added to its weight."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from optax_rms._numerics import abs_sq, divide, largest_square, root, saturate
+
+
+class Values(NamedTuple):
+    weight: Array
+    mean: Array  # m
+    square: Array  # v, or if centered v − m²
+    momentum: Array  # b, or −b if the rate is inside it
+
+
+class Settings(NamedTuple):
+    """None leaves a term out."""
+
+    direction: Array | None  # −1 to maximize
+    coupled_decay: Array | None  # wd
+    decoupled_decay: Array | None  # −lr·wd
+    decay: Array  # ρ
+    gain: Array  # 1 − ρ
+    spread_gain: Array | None  # (1 − ρ)/ρ, if centered
+    least_root: Array  # the root after one gradient of size 1
+    eps_inside: Array
+    eps_outside: Array | None
+    momentum: Array  # μ
+    rate_inside: Array  # −lr, or 1 if the rate is outside the momentum
+    rate_outside: Array | None
+
+
+def gradient(g: Array, s: Values, h: Settings) -> Array:
+    g = g.astype(s.square.dtype)
+    g = g if h.direction is None else h.direction * g
+    return g if h.coupled_decay is None else g + h.coupled_decay * s.weight.astype(g.dtype)
+
+
+def mean(g: Array, s: Values, h: Settings) -> Array:
+    return h.decay * s.mean + h.gain * saturate(g, g.dtype)
+
+
+def square(g: Array, s: Values, h: Settings) -> Array:
+    if h.spread_gain is None:
+        fresh = h.gain * abs_sq(g)
+    else:  # this keeps v − m² itself, which cannot cancel to less than 0
+        fresh = h.spread_gain * abs_sq(saturate(g, g.dtype) - s.mean)
+    return jnp.minimum(h.decay * s.square.real + fresh, largest_square(g.dtype))
+
+
+def scaled(g: Array, s: Values, h: Settings) -> Array:
+    """lr·u. The floor under the root acts only if a square overflowed or was rounded down."""
+    if h.spread_gain is None:
+        floor = jnp.abs(h.least_root * g)
+    else:  # a variance may truly be near 0, but a step with none and no ε must be finite
+        g, underflow = saturate(g, g.dtype), float(jnp.finfo(g.dtype).tiny) ** 0.5
+        floor = jnp.maximum(jnp.minimum(h.least_root * abs(g), underflow), 2.0**-60 * abs(g))
+    spread = jnp.maximum(root(s.square.real + h.eps_inside), floor)
+    return h.rate_inside * divide(g, spread if h.eps_outside is None else spread + h.eps_outside)
+
+
+def momentum(g: Array, s: Values, h: Settings) -> Array:
+    # A state of format 1 holds NaN for 0 if its last gradient was bad.
+    return h.momentum * jnp.where(jnp.isnan(s.momentum), 0, s.momentum) + scaled(g, s, h)
+
+
+def plain_update(g: Array, s: Values, h: Settings) -> Array:
+    return _with_rate_and_decay(scaled(g, s, h), s, h)
+
+
+def momentum_update(g: Array, s: Values, h: Settings) -> Array:
+    return _with_rate_and_decay(s.momentum, s, h)
+
+
+def nesterov_update(g: Array, s: Values, h: Settings) -> Array:
+    return _with_rate_and_decay(scaled(g, s, h) + h.momentum * s.momentum, s, h)
+
+
+def _with_rate_and_decay(step: Array, s: Values, h: Settings) -> Array:
+    step = step if h.rate_outside is None else h.rate_outside * step
+    return step if h.decoupled_decay is None else step + h.decoupled_decay * s.weight

@@ -1,0 +1,128 @@
+"""Format 1 of the saved state: its layout, and how to decode it.
+
+Only Rprop's state and the 8-bit mean square differ from format 2.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optax_rms import _rprop_state, _stages
+from optax_rms._engine.creation import filled_like
+from optax_rms._numerics import working_dtype
+from optax_rms._paths import place_of
+from optax_rms._retired import Log8, RpropState, Steps16
+from optax_rms._rules.rprop import Shrink
+from optax_rms._storage.codec import from_bits, to_bits
+from optax_rms._storage.floats import Grid8
+from optax_rms._types import Tree
+
+
+def saved_layout(like: Tree, version: int) -> Tree:
+    """The template into which Flax, Orbax or Equinox restores a state of some format version.
+
+    Pass what they restore to `convert_state`.
+
+    Args:
+      like: `tx.init(params)`, for the optimizer as it was when the state was saved. It may be
+        inside any tree, such as a Flax `TrainState`, and its leaves may be mere shapes.
+      version: 1 for a state saved by release 0.1, or 2 for one saved since.
+
+    Returns:
+      A state with that version's layout and the sharding of `like`. Its values mean nothing.
+
+    Examples:
+      >>> import optax_rms
+      >>> template = optax_rms.interop.saved_layout(optax_rms.rprop(0.1).init(0.0), version=1)
+      >>> template._fields
+      ('signed_steps', 'shrink', 'last_value')
+    """
+    if version not in (1, 2):
+        raise ValueError(f"version must be 1 (release 0.1) or 2 (later ones), got {version!r}.")
+
+    def older(node: Tree) -> Tree:
+        if isinstance(node, Grid8):
+            peaks = (max(len(jax.tree.leaves(node.grid8)), 1),)
+            return Log8(
+                node.grid8, _like(node.dither, "uint32", ()), _like(node.dither, "f4", peaks)
+            )
+        if not isinstance(node, _rprop_state.State):
+            return node
+        steps = _rprop_state.size_codes(node)
+        if steps is not node.step_sizes:
+            codes = jax.tree.map(lambda leaf: _like(leaf, "uint16"), steps)
+            steps = Steps16(codes, _like(node.last_value, "f4", (2,)))
+        return RpropState(steps, _like(node.last_value, None, (2,)), node.last_value)
+
+    if version == 2:
+        return like
+    return jax.tree.map(older, like, is_leaf=lambda n: isinstance(n, Grid8 | _rprop_state.State))
+
+
+def _like(box: Tree, dtype: str | None, more_axes: tuple[int, ...] = ()) -> Tree:
+    """Zeros with another dtype or more axes, in the same box and on the same devices."""
+
+    def zeros(leaf: Array) -> Array | jax.ShapeDtypeStruct:
+        shape, new_dtype = (*leaf.shape, *more_axes), dtype or leaf.dtype
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(shape, new_dtype, sharding=leaf.sharding)
+        filled = filled_like(leaf, 0, new_dtype)
+        return jnp.stack([filled] * more_axes[0], axis=-1) if more_axes else filled
+
+    return jax.tree.map(zeros, box)
+
+
+def upgraded(state: Tree) -> Tree:
+    """`state` with whatever is only in format 1 decoded into full storage."""
+
+    def newer(node: Tree) -> Tree:
+        decode = _rprop if isinstance(node, RpropState) else _log8
+        if not isinstance(node, RpropState | Log8):
+            return node
+        scalar = node.last_value if isinstance(node, RpropState) else node.dither
+        for _ in range(jnp.ndim(jax.tree.leaves(scalar)[0])):  # from vmap, or replicas
+            decode = jax.vmap(decode)
+        return decode(jax.tree.map(jnp.asarray, node))
+
+    return jax.tree.map(newer, state, is_leaf=lambda node: isinstance(node, RpropState | Log8))
+
+
+def _log8(held: Tree) -> Tree:
+    """A code is a depth under the power of two above its leaf's peak: 6 to an octave, later 1."""
+    (leaves, structure), (peaks,), octave = (
+        jax.tree.flatten(held.log8),
+        jax.tree.leaves(held.peak),
+        2**23,
+    )
+    values = []
+    for index, leaf in enumerate(leaves):
+        code, top = leaf.astype(jnp.int32), (to_bits(peaks[index]) | (octave - 1)) + 1
+        depth = jnp.maximum(code * (octave // 6), (code - 190) * octave)
+        values.append(from_bits(jnp.maximum(top - depth, 0)))
+    return jax.tree.unflatten(structure, values)
+
+
+def _rprop(state: Tree) -> Tree:
+    """A word has a size and two flags. `negative` with `unsigned` marks a shrinking put off."""
+    held, (shrink,) = state.signed_steps, jax.tree.leaves(state.shrink)
+    words = held.steps16 if isinstance(held, Steps16) else held
+    values = {}
+    for path, word in jax.tree.leaves_with_path(words):
+        if isinstance(held, Steps16):  # 14 bits count down from the upper bound to the lower
+            (low, high), bits = to_bits(*jax.tree.leaves(held.bounds)), word.astype(jnp.int32)
+            places = 32 - jax.lax.clz((high - low) // (2**14 - 1))
+            size = from_bits(jnp.maximum(high - ((bits >> 2) << places), low))
+            negative = (bits & 2) == 2
+        else:
+            bits = to_bits(word)
+            size, negative = from_bits(bits & (jnp.iinfo(bits.dtype).max - 1)), bits < 0
+        unsigned, shrunk = (bits & 1) == 1, Shrink(*shrink.astype(size.dtype)).applied_to(size)
+        values["step_size", place_of(path)] = jnp.where(unsigned & negative, shrunk, size)
+        values["sign", place_of(path)] = jnp.where(unsigned, 0, jnp.where(negative, -1, 1))
+    return plain_rprop(words, state.last_value, lambda name, place, _: values[name, place])
+
+
+def plain_rprop(like: Tree, last_value: Array, fetch: _stages.Fetch) -> Tree:
+    """Rprop's state in full storage, with the shapes of `like` and the values from `fetch`."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), working_dtype(x)), like)
+    return _stages.write(_rprop_state.StepsState(shapes, shapes, last_value), fetch)

@@ -1,0 +1,45 @@
+"""optax's own states for the two rules, where they differ from ours."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from optax_rms._engine.leaf import compiled
+from optax_rms._numerics import abs_sq, largest_square, widen
+from optax_rms._paths import place_of
+from optax_rms._rmsprop_step import ScaleByVarianceState
+from optax_rms._rprop_state import UNKNOWN_LOSS
+from optax_rms._types import Tree
+from optax_rms.interop._format1 import plain_rprop
+
+_THEIRS = (optax.ScaleByRStdDevState, optax.ScaleByRpropState)
+
+
+@compiled()
+def variance_from_moments(mean_square: ArrayLike, mean: ArrayLike) -> Array:
+    """v − m², but no less than v's own rounding error."""
+    rounding, v = float(jnp.finfo(jnp.result_type(mean_square)).eps) / 2, widen(mean_square).real
+    v = jnp.minimum(v, largest_square(v.dtype))
+    return jnp.maximum(v - abs_sq(widen(mean)), rounding * v)
+
+
+def as_ours(state: Tree) -> Tree:
+    """`state` with optax's centered RMSprop and its Rprop in our layouts."""
+
+    def ours(node: Tree) -> Tree:
+        if isinstance(node, optax.ScaleByRStdDevState):
+            variance = jax.tree.map(variance_from_moments, node.nu, node.mu)
+            return ScaleByVarianceState(node.mu, variance)
+        if not isinstance(node, optax.ScaleByRpropState):
+            return node
+        values = {
+            (name, place_of(path)): leaf
+            for name, tree in {"step_size": node.step_sizes, "sign": node.prev_updates}.items()
+            for path, leaf in jax.tree.leaves_with_path(tree)
+        }
+        unknown = jnp.float32(UNKNOWN_LOSS)
+        return plain_rprop(node.step_sizes, unknown, lambda name, place, _: values[name, place])
+
+    return jax.tree.map(ours, state, is_leaf=lambda node: isinstance(node, _THEIRS))

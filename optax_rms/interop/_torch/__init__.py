@@ -1,0 +1,1 @@
+"""PyTorch's optimizers, and those of timm and Stable-Baselines3."""

@@ -1,0 +1,138 @@
+"""Continues a run of PyTorch, timm or Stable-Baselines3."""
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_rms import _stages
+from optax_rms._types import Rate, Transformation
+from optax_rms.interop._buffers import Group, Resumed, resume
+from optax_rms.interop._layout import Tensors, ToParams
+from optax_rms.interop._torch import names as naming
+from optax_rms.interop._torch import rules, schedules
+from optax_rms.interop._torch.saved import Config, Slot, dtype_of, opened, to_numpy
+from optax_rms.interop._torch.schedules import PerGroup
+
+
+def from_torch(
+    state_dict: Any,
+    to_params: ToParams,
+    *,
+    names: Any = None,
+    learning_rate: PerGroup = None,
+    rule: str | rules.Preset | None = None,
+    step: int | None = None,
+    momentum: PerGroup = None,
+) -> Resumed:
+    """Continues a run of PyTorch's `RMSprop` or `Rprop`, `RMSpropTF` or `RMSpropTFLike`.
+
+    It takes the original's next step, or refuses and says what to pass. Each parameter group
+    becomes a preset with its settings. The state is copied, so PyTorch may go on stepping.
+
+    Args:
+      state_dict: The live optimizer, its `state_dict()` in any saved form, or a Lightning
+        checkpoint. A live optimizer leaves the least in doubt.
+      to_params: The function that turns the weights, as `{name: NumPy array}`, into your
+        parameters. It is applied to every buffer, so it may move elements but not compute.
+      names: The model, its `named_parameters()` or its `state_dict()`; or a list of names in the
+        optimizer's order. Names that the optimizer saved win over an order. The model also shows
+        which tensors are tied or frozen; without it, a parameter that has no state stays frozen.
+      learning_rate: A rate or schedule in place of RMSprop's saved rate. It is the first group's
+        before timm's `lr_scale`, and other groups keep their ratio to it. A list gives each group
+        its own.
+      rule: The preset that takes the optimizer's steps, by name, such as `"sb3_rmsprop"`. It is
+        needed where the saved settings do not tell.
+      step: Where schedules resume. By default it is the parameters' step count, if they agree.
+      momentum: A number, a schedule or a list of them, in place of the saved momentum. It is
+        needed if a scheduler was cycling the momentum.
+
+    Returns:
+      The optimizer and its state.
+
+    Examples:
+      >>> import numpy as np, optax_rms
+      >>> saved = {  # as from torch.optim.Rprop(model.named_parameters()).state_dict()
+      ...     "param_groups": [dict(params=[0], param_names=["w"], lr=0.01,
+      ...                           etas=(0.5, 2.0), step_sizes=(1e-6, 50))],
+      ...     "state": {0: dict(step=9, prev=np.ones(1), step_size=np.full(1, 0.25))},
+      ... }
+      >>> tx, state = optax_rms.interop.from_torch(saved, lambda weights: weights["w"])
+      >>> print(tx.update(np.ones(1), state)[0])
+      [-0.5]
+    """
+    saved = opened(state_dict)
+    found = rules.rule_of(saved, rule)
+    arguments = [rules.arguments(found, config) for config in saved.configs]
+    if not any(slot.state for slot in saved.slots):
+        raise ValueError(
+            "The optimizer has no state, because it has not taken a step. "
+            f"Start afresh with optax_rms.presets.{found.preset.__name__}."
+        )
+    count = schedules.step_count(saved.slots, step, learning_rate, momentum)
+    if not found.is_rprop:
+        rates = schedules.rates(saved.configs, learning_rate, count)
+        for settings, *values in zip(
+            arguments, rates, schedules.momenta(saved.configs, momentum), strict=True
+        ):
+            settings["lr"], settings["momentum"] = values
+    elif learning_rate is not None or momentum is not None:
+        raise ValueError(
+            "Rprop has no rate and no momentum, and its step sizes are in the state. "
+            "Leave out learning_rate= and momentum=."
+        )
+
+    model = naming.model_of(saved.weights if names is None else names)
+    slots = dict(zip(naming.slot_names(saved, model), saved.slots, strict=True))
+    tensors = [
+        model.tensors.get(name) if s.tensor is None else s.tensor for name, s in slots.items()
+    ]
+    buffers, members = {}, defaultdict(list)
+    for (name, slot), tensor, is_trained in zip(
+        slots.items(), tensors, naming.trainable(saved.slots, tensors), strict=True
+    ):
+        if is_trained:
+            buffers[name] = _buffers(name, slot, tensor, found, saved.configs[slot.group])
+            members[slot.group].append(name)
+    if not buffers:
+        raise ValueError("None of the optimizer's parameters has requires_grad. Unfreeze them.")
+
+    firsts = {name: next(iter(held.values())) for name, held in buffers.items()}
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in firsts.items()}
+    layout = naming.layout_of(to_params, shapes, slots, model)
+    groups = [Group(members[index], _optimizer(found, arguments[index])) for index in members]
+    return resume(layout, groups, buffers, count)
+
+
+def _buffers(name: str, slot: Slot, tensor: Any, rule: rules.Rule, config: Config) -> Tensors:
+    """A parameter's buffers by our names. Any that are left out start at 0."""
+    if not slot.state:
+        value = config["lr"] if rule.is_rprop else rule.first_square
+        dtype = dtype_of(tensor)
+        first = np.array(complex(value, value) if dtype.kind == "c" else value, dtype)
+        key = "step_size" if rule.is_rprop else "mean_square"
+        return {key: np.broadcast_to(first, tuple(tensor.shape))}
+    keys = rule.buffers(config)
+    if not {*keys.values()} <= slot.state.keys() <= {"step", *rules.STATE_KEYS}:
+        raise ValueError(
+            f"The state of {name!r} has {list(slot.state)}, but its settings call for "
+            f"{list(keys.values())}. Pass the state of an unmodified {rule.class_name}."
+        )
+    return {
+        "momentum" if ours in _stages.MOMENTA else ours: to_numpy(slot.state[theirs])
+        for ours, theirs in keys.items()
+    }
+
+
+def _optimizer(rule: rules.Rule, settings: Config) -> Transformation:
+    if not callable(settings.get("momentum")):
+        return rule.preset(**settings)
+
+    def with_momentum(momentum: Rate) -> Transformation:
+        return rule.preset(**settings | {"momentum": momentum})
+
+    inject = optax.inject_hyperparams(with_momentum, hyperparam_dtype=jnp.result_type(float))
+    return inject(settings["momentum"])

@@ -1,0 +1,70 @@
+"""Loads our state into a live optimizer of PyTorch, timm or Stable-Baselines3."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_rms._types import Tree
+from optax_rms.interop._buffers import check_buffers, export
+from optax_rms.interop._layout import ToParams
+from optax_rms.interop._torch import names as naming
+from optax_rms.interop._torch import rules
+from optax_rms.interop._torch.saved import dtype_of, opened
+
+
+def to_torch(state: Tree, to_params: ToParams, optimizer: Any, *, names: Any = None) -> None:
+    """Loads our state into PyTorch's `RMSprop` or `Rprop`, `RMSpropTF` or `RMSpropTFLike`.
+
+    It sets the buffers, and the step count if `state` has one. The weights, the settings and any
+    scheduler, which a state does not hold, are yours to set. If anything does not fit, the
+    optimizer is unchanged.
+
+    Args:
+      state: Our state, in any storage and under any wrappers.
+      to_params: The same function as for `from_torch`. It is inverted here.
+      optimizer: The live optimizer, whether or not it has taken a step.
+      names: As for `from_torch`.
+
+    Examples:
+      >>> import numpy as np, optax_rms, torch
+      >>> tx = optax_rms.presets.torch_rmsprop(alpha=0.75)
+      >>> _, state = tx.update(np.ones(1), tx.init(np.zeros(1)))
+      >>> w = torch.zeros(1, requires_grad=True)
+      >>> optimizer = torch.optim.RMSprop([("w", w)], alpha=0.75)
+      >>> optax_rms.interop.to_torch(state, lambda weights: weights["w"], optimizer)
+      >>> print(optimizer.state[w]["square_avg"])
+      tensor([0.2500])
+    """
+    saved = opened(optimizer)
+    if saved.optimizer is None:
+        raise TypeError("optimizer must be the live optimizer, and not its state_dict().")
+    rule, model = rules.rule_of(saved), naming.model_of(names)
+    slots = dict(zip(naming.slot_names(saved, model), saved.slots, strict=True))
+    tensors = [slot.tensor for slot in saved.slots]
+    is_trained = naming.trainable([s._replace(state={"step": 0}) for s in saved.slots], tensors)
+    shapes = {
+        name: jax.ShapeDtypeStruct(tuple(slot.tensor.shape), dtype_of(slot.tensor))
+        for (name, slot), is_needed in zip(slots.items(), is_trained, strict=True)
+        if is_needed
+    }
+    buffers, count = export(state, naming.layout_of(to_params, shapes, slots, model))
+
+    import torch  # the caller has, to make the optimizer
+
+    states = {}
+    for name in shapes:
+        slot, config = slots[name], saved.configs[slots[name].group]
+        keys = rule.buffers(config)
+        check_buffers(name, buffers.get(name, {}), list(keys))
+        step = int(slot.state.get("step", 0)) if count is None else count
+        device = slot.tensor.device if config.get("capturable") else None
+        is_counted_in_python = rule.package == "stable_baselines3"
+        states[slot.tensor] = {
+            "step": step if is_counted_in_python else torch.tensor(float(step), device=device)
+        }
+        for ours, theirs in keys.items():
+            values = buffers[name][ours]
+            values = values if slot.tensor.is_complex() else np.real(values)
+            states[slot.tensor][theirs] = torch.empty_like(slot.tensor).copy_(torch.tensor(values))
+    optimizer.state.update(states)
