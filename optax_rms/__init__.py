@@ -3,6 +3,7 @@
 from optax_rms import interop, presets
 from optax_rms._clipping import clip_by_global_norm
 from optax_rms._compensation import compensate_rounding
+from optax_rms._minimize import minimize
 from optax_rms._rmsprop import rmsprop, scale_by_rms, scale_by_stddev
 from optax_rms._rprop import rprop, scale_by_rprop
 from optax_rms._smorms3 import smorms3
@@ -12,6 +13,7 @@ __all__ = [
     "clip_by_global_norm",
     "compensate_rounding",
     "interop",
+    "minimize",
     "presets",
     "read_state",
     "rmsprop",

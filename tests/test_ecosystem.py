@@ -177,7 +177,7 @@ def test_another_format_is_never_cast_silently(old, new, params, library, tmp_pa
     except Exception as error:
         assert_is_a_refusal(library, error)
     else:  # Flax puts whatever it finds where it expects a bare array, and our checks see that
-        with pytest.raises(AssertionError, match="convert_state|structure of the parameters"):
+        with pytest.raises(AssertionError, match=r"convert_state|structure of the parameters"):
             new.update(params, state, params, value=0.0)
 
 

@@ -43,11 +43,13 @@ class Settings(NamedTuple):
     has_failed: Array | None  # whether this is a step to retreat from
 
 
+def projected_gradient(g: Array, weight: Array, low: Array, high: Array) -> Array:
+    """A gradient that presses a weight against its bound counts as 0."""
+    return jnp.where(((g > 0) & (weight <= low)) | ((g < 0) & (weight >= high)), 0, g)
+
+
 def gradient(g: Array, s: Values, h: Settings) -> Array:
-    """No sign counts that presses a weight against its bound, or that comes from a failed step."""
-    if h.bounds is not None:
-        low, high = h.bounds
-        g = jnp.where(((g > 0) & (s.weight <= low)) | ((g < 0) & (s.weight >= high)), 0, g)
+    g = g if h.bounds is None else projected_gradient(g, s.weight, *h.bounds)
     return g if h.has_failed is None else jnp.where(h.has_failed, 0, g)
 
 
