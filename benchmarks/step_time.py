@@ -1,181 +1,116 @@
-"""Times a jitted, donated update plus `apply_updates`, beside optax and PyTorch.
+"""Times each recipe through each interface, beside optax and PyTorch.
 
-The optimizers take turns, so that each sees the same machine. Read the ratios, not the times.
+The contestants take turns, so that each sees the same machine. Read the ratios, not the times.
+It runs from a bare checkout wherever JAX, optax and chex can be imported.
 """
 
 import argparse
+import os
 import platform
-import statistics
+import sys
+import tempfile
 import time
-from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the device
 
 import jax
-import jax.numpy as jnp
+import jax_steps
 import numpy as np
 import optax
+from recipes import RECIPES, perceptron, transformer
 
-import optax_rms
-from optax_rms import presets
-
-RATE = 1e-3
-HEAVY = {"centered": True, "momentum": 0.9}
-
-
-def transformer(width, layers, vocabulary=0, context=0):
-    """The shapes of a GPT-2's leaves."""
-    block = [(width,)] * 4
-    for inputs, outputs in [(1, 3), (1, 1), (1, 4), (4, 1)]:
-        block += [(inputs * width, outputs * width), (outputs * width,)]
-    ends = [(vocabulary, width), (context, width), (width,), (width,)] if vocabulary else []
-    return ends + block * layers
-
-
-TREES = {
-    "124M": transformer(768, 12, 50257, 1024),
-    "17M": transformer(384, 6, 16384, 256),
-    "1.7M": transformer(128, 6, 4096, 128),
-    "600-leaves": transformer(32, 50),
+GPT, MLP = transformer(384, 6, 16384, 256), perceptron(8, 64, 64, 4)
+BARE = ["Rprop", "RMSprop"]
+COMMON = [*BARE, "Centered, momentum", "Clipping, RMSprop", "Coupled decay, momentum"]
+STORED = [*BARE, "Rprop, 16 bits", "iRprop+", "RMSprop, 16 bits", "RMSprop, 8 bits", COMMON[2]]
+# For each section, the interface, the shapes of the parameters, and the recipes.
+SECTIONS = {
+    "17M": (jax_steps.jitted, GPT, list(RECIPES)),
+    "170M": (jax_steps.jitted, transformer(1024, 12, 16384, 1024), [*BARE, COMMON[3]]),
+    "four-leaves": (jax_steps.jitted, [(2048, 4096)] * 4, COMMON),
+    "not-donated": (partial(jax_steps.jitted, donate=False), GPT, COMMON),
+    "eager-1": (jax_steps.eager, [(64,)], COMMON),
+    "eager-20": (jax_steps.eager, perceptron(*[16] * 11), COMMON),
+    "scan": (jax_steps.scanned, MLP, COMMON),
+    "vmap": (partial(jax_steps.scanned, seeds=32), MLP, COMMON),
+    "dqn": (jax_steps.training, perceptron(3136, 512, 512, 18), ["Centered", *COMMON]),
+    "600-leaves": (jax_steps.jitted, transformer(32, 50), STORED),
 }
+COLUMNS = ["ms", "× optax", "State B", "Temporary B", "Compile s", "÷ optax's", "Of bandwidth"]
 
 
-def jax_rows():
-    """Each row's name, its optimizer, and the optax and PyTorch rows that it is compared with."""
-    rms, rp = ("optax.rmsprop", "torch RMSprop"), ("optax.rprop", "torch Rprop")
-    heavy = "optax.rmsprop centered, momentum"
-    decayed = optax.chain(
-        optax.add_decayed_weights(0.01),
-        optax.scale_by_rms(0.99, eps_in_sqrt=False),
-        optax.trace(0.9),
-        optax.scale(-RATE),
-    )
-    yield "optax.sgd", optax.sgd(RATE), ()
-    yield rp[0], optax.rprop(RATE), ()
-    yield "rprop", optax_rms.rprop(RATE), rp
-    for variant in ("rprop-", "rprop+", "irprop+"):
-        yield f"rprop {variant}", optax_rms.rprop(RATE, variant=variant), rp
-    yield "rprop 16bit", optax_rms.rprop(RATE, storage="16bit"), rp
-    yield rms[0], optax.rmsprop(RATE), ()
-    yield "rmsprop", optax_rms.rmsprop(RATE), rms
-    for storage in ("16bit", "8bit"):
-        yield f"rmsprop {storage}", optax_rms.rmsprop(RATE, storage=storage), rms
-    yield heavy, optax.rmsprop(RATE, **HEAVY), ()
-    yield "rmsprop centered, momentum", optax_rms.rmsprop(RATE, **HEAVY), (heavy,)
-    yield "optax chain: decay, momentum", decayed, ()
-    preset = presets.torch_rmsprop(RATE, weight_decay=0.01, momentum=0.9)
-    yield "torch_rmsprop decay, momentum", preset, ("optax chain: decay, momentum",)
-    yield "optax.adam", optax.adam(RATE), ()
-    yield "smorms3", optax_rms.smorms3(RATE), ("optax.adam",)
-
-
-@dataclass
-class Entry:
-    step: object  # takes the number of the step, and returns when it is done
-    state_bytes: int
-    temporary_bytes: float = np.nan
-    compile_seconds: float = np.nan
-    peers: tuple = ()
-    seconds: list = field(default_factory=list)
-
-
-def compile_step(tx, params, state, grads):
-    def step(params, state, grads, value):
-        updates, state = tx.update(grads, state, params, value=value)
-        return optax.apply_updates(params, updates), state
-
-    return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads, 0.0).compile()
-
-
-def jax_entry(tx, peers, grads, compilations):
-    params = [jnp.ones_like(grad) for grad in grads[0]]
-    carry, durations = (params, tx.init(params)), []
-    for _ in range(compilations):
-        jax.clear_caches()
-        start = time.perf_counter()
-        compiled = compile_step(tx, *carry, grads[0])
-        durations.append(time.perf_counter() - start)
-
-    def step(number):
-        nonlocal carry
-        carry = jax.block_until_ready(compiled(*carry, grads[number % len(grads)], number % 3.0))
-
-    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(carry[1]))
-    temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
-    return Entry(step, state_bytes, temporary_bytes, min(durations), peers)
-
-
-def torch_entry(name, grads, is_compiled):
-    import torch
-
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    grads = [[torch.tensor(np.asarray(grad), device=device) for grad in row] for row in grads]
-    params = [torch.ones_like(grad, requires_grad=True) for grad in grads[0]]
-    optimizer = getattr(torch.optim, name)(params, lr=RATE)
-    update = torch.compile(optimizer.step) if is_compiled else optimizer.step
-
-    def step(number):
-        for param, grad in zip(params, grads[number % len(grads)], strict=True):
-            param.grad = grad
-        update()
-        if device == "cuda":
-            torch.cuda.synchronize()
-
-    step(0)
-    return Entry(step, sum(t.nbytes for state in optimizer.state.values() for t in state.values()))
-
-
-def measure(shapes, options):
-    rng = np.random.default_rng(0)
-    grads = [[jnp.asarray(rng.standard_normal(s, np.float32)) for s in shapes] for _ in range(3)]
-    entries = {
-        name: jax_entry(tx, peers, grads, options.compilations) for name, tx, peers in jax_rows()
-    }
-    for name in ("Rprop", "RMSprop") if options.torch else ():
-        entries[f"torch {name}"] = torch_entry(name, grads, is_compiled=False)
-        if options.compiled_torch:
-            entries[f"torch {name} compiled"] = torch_entry(name, grads, is_compiled=True)
-    for _ in range(options.rounds):
-        for name in rng.permutation(list(entries)):
-            entries[name].step(0)  # lets the last optimizer's threads go quiet
+def race(steps, rounds):
+    """Each step's seconds in each round. Short steps, which are noisier, get two seconds' worth."""
+    seconds, end = [[] for _ in steps], time.perf_counter() + 2
+    while len(seconds[0]) < rounds or time.perf_counter() < end:
+        for step, times in zip(steps, seconds, strict=True):
+            step.run(0)  # lets the last contestant's threads go quiet
             start = time.perf_counter()
-            for number in (1, 2):
-                entries[name].step(number)
-            entries[name].seconds.append((time.perf_counter() - start) / 2)
-    return entries
+            step.run(1)
+            step.run(2)
+            times.append((time.perf_counter() - start) / 2)
+    return np.array(seconds)
 
 
-def report(entries, size):
-    def speedup(entry, peer):
-        return statistics.median(np.divide(entries[peer].seconds, entry.seconds))
-
-    print("| Step | ms | × optax | × PyTorch | State B | Temporary B | Compile s |")
-    print("|---|" + "--:|" * 6)
-    for name, entry in entries.items():
-        ratios = [speedup(entry, peer) for peer in entry.peers if peer in entries] + [np.nan] * 2
-        per_parameter = entry.state_bytes / size, entry.temporary_bytes / size
-        figures = 1e3 * statistics.median(entry.seconds), *ratios[:2], *per_parameter
-        cells = ["" if np.isnan(x) else f"{x:.2f}" for x in (*figures, entry.compile_seconds)]
+def print_table(header, rows):
+    print("", "| " + " | ".join(header) + " |", "|---" + "|--:" * (len(header) - 1) + "|", sep="\n")
+    for name, *figures in rows:
+        cells = ["" if np.isnan(figure) else f"{figure:.2f}" for figure in figures]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def main():
-    on_gpu = jax.default_backend() == "gpu"
-    parser = argparse.ArgumentParser(description=__doc__)
-    switch = partial(parser.add_argument, action=argparse.BooleanOptionalAction)
-    trees = ["124M", "17M"] if on_gpu else ["17M", "1.7M"]
-    parser.add_argument("--trees", nargs="+", choices=TREES, default=[*trees, "600-leaves"])
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--compilations", type=int, default=2, help="the fastest is reported")
-    switch("--torch", default=True)
-    switch("--compiled-torch", default=on_gpu)
-    options = parser.parse_args()
+def measure(section, options, bandwidth):
+    interface, shapes, names = SECTIONS[section]
+    size, against_torch = sum(int(np.prod(shape)) for shape in shapes), []
 
-    device = jax.devices()[0].device_kind
+    def row(name):
+        recipe = RECIPES[name]
+        steps = [interface(tx, shapes, recipe.dtype) for tx in (recipe.ours, recipe.optax)]
+        if options.torch and recipe.torch and section == "17M":
+            from torch_steps import torch_step
+
+            steps += [
+                torch_step(recipe.torch, shapes, is_compiled) for is_compiled in (False, True)
+            ]
+        seconds = race(steps, options.rounds)
+        ours, ms, ratios = steps[0], 1e3 * np.median(seconds, 1), np.median(seconds / seconds[0], 1)
+        if steps[2:]:
+            against_torch.append([name, ms[0], *ms[2:], *ratios[2:], steps[3].compile_seconds])
+        # One pass would read each gradient, and read and write each weight and its state.
+        least_bytes = 3 * size * jax.numpy.dtype(recipe.dtype).itemsize + 2 * ours.state_bytes
+        share = least_bytes / (ms[0] / 1e3) / bandwidth if interface is jax_steps.jitted else np.nan
+        memory = ours.state_bytes / size, ours.temporary_bytes / size
+        compiling = ours.compile_seconds, ours.compile_seconds / steps[1].compile_seconds
+        return name, ms[0], ratios[1], *memory, *compiling, share
+
+    print(f"\n## {section}: {size:,} parameters in {len(shapes)} leaves")
+    print_table(["Recipe", *COLUMNS], (row(name) for name in names if options.only in name))
+    if against_torch:
+        header = ["Ours, ms", "Eager, ms", "Compiled, ms", "× eager", "× compiled", "Its compile s"]
+        print_table(["Against PyTorch", *header], against_torch)
+
+
+def main(arguments=None):
+    # On a GPU the 600 leaves, which time the compiler, would take most of the run.
+    sections = [name for name in SECTIONS if name != "600-leaves" or jax.default_backend() == "cpu"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=sections)
+    parser.add_argument("--only", default="", help="only the recipes with this in their names")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--torch", action=argparse.BooleanOptionalAction, default=True)
+    options = parser.parse_args(arguments)
+
+    bandwidth, start = jax_steps.copy_bandwidth(), time.perf_counter()
     print(f"JAX {jax.__version__}, optax {optax.__version__}, Python {platform.python_version()}")
-    for name in options.trees:
-        size = sum(int(np.prod(shape)) for shape in TREES[name])
-        print(f"\n{size:,} parameters in {len(TREES[name])} leaves on {device}\n")
-        report(measure(TREES[name], options), size)
+    print(f"{jax.devices()[0].device_kind}, which copies {bandwidth / 1e9:.0f} GB/s")
+    with tempfile.TemporaryDirectory() as cache:  # so that PyTorch really compiles
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        for section in options.sections:
+            measure(section, options, bandwidth)
+    print(f"\nIt took {time.perf_counter() - start:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,11 @@ def saturate(grad: Array, dtype: DTypeLike) -> Array:
     return lax.clamp(-limit, grad.astype(dtype), limit)
 
 
+def can_be_squared(x: Array) -> Array:
+    """Whether the square of a real number neither underflows nor exceeds `largest_square`."""
+    return (x > float(jnp.finfo(x.dtype).tiny) ** 0.5) & (x < largest_square(x.dtype) ** 0.5)
+
+
 def abs_sq(x: Array) -> Array:
     """|x|², as a real array."""
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
@@ -54,10 +59,19 @@ def nan_where(condition: Array, x: Array) -> Array:
     return x + lax.bitcast_convert_type(-condition.astype(jnp.int32), jnp.float32)
 
 
-def clamp(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
-    """`jnp.clip`, but with the whole derivative at the ends of the range. `high` wins."""
-    x = jnp.where(x < low, low, x)
+def at_least(x: Array, low: ArrayLike) -> Array:
+    """`jnp.maximum`, but one instruction, and with the whole derivative where the two are equal."""
+    return jnp.where(x < low, low, x)
+
+
+def at_most(x: Array, high: ArrayLike) -> Array:
+    """The like of `at_least` for `jnp.minimum`."""
     return jnp.where(x > high, high, x)
+
+
+def clamp(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
+    """The like of `at_least` for `jnp.clip`. If the limits cross, `high` wins."""
+    return at_most(at_least(x, low), high)
 
 
 @jax.custom_jvp

@@ -16,7 +16,7 @@ from optax_rms._clipping import Limits
 from optax_rms._engine import checks, creation, schedule, trees
 from optax_rms._engine.leaf import compiled
 from optax_rms._engine.rule import Rule, kept
-from optax_rms._numerics import off_zero, real_scalar, root, within
+from optax_rms._numerics import at_least, off_zero, real_scalar, root, within
 from optax_rms._paths import check_broadcasts, spread
 from optax_rms._rules import rmsprop as formulas
 from optax_rms._settings import (
@@ -109,8 +109,7 @@ class Settings:
             name = "trace" if self.lr_in_momentum else "velocity"
             buffers.append(kept(name, formulas.momentum, codecs.signed))
             update = formulas.nesterov_update if self.nesterov else formulas.momentum_update
-        # An infinite gradient meets an infinite floor in `scaled`, unless centering has capped it.
-        shows = not self.centered and update is not formulas.momentum_update
+        shows = update is not formulas.momentum_update  # in `scaled`, infinity meets its own floor
         return Rule(formulas.Values, tuple(buffers), update, formulas.gradient, passes_nan_on=shows)
 
 
@@ -141,7 +140,7 @@ def _work_out(
         decay=decay,
         gain=gain,
         spread_gain=spread_gain if settings.centered else None,
-        least_root=root(decay * gain if settings.centered else gain),
+        least_root=root(at_least(decay * gain, 2.0**-40) if settings.centered else gain),
         eps_inside=jnp.where(settings.eps_in_sqrt, eps * correction, 0),
         eps_outside=None if is_eps_ample else eps_outside,
         momentum=real_scalar(0 if settings.momentum is None else settings.momentum, dtype),

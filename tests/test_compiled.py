@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from step_time import HEAVY, compile_step, transformer
+from jax_steps import compile_step, update_and_apply
+from recipes import HEAVY, transformer
 from support import ALL, VARIANTS, each, options_of, tree
 
 from optax_rms import clip_by_global_norm, presets, rmsprop, rprop, smorms3
@@ -42,7 +43,8 @@ def bytes_per_parameter(tx, dtype):
     size = sum(param.size for param in params)
     state = jax.eval_shape(tx.init, params)
     with jax.default_device(jax.devices("cpu")[0]):
-        temporary = compile_step(tx, params, state, params).memory_analysis().temp_size_in_bytes
+        compiled = compile_step(partial(update_and_apply, tx), params, state, params)
+    temporary = compiled.memory_analysis().temp_size_in_bytes
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / size, temporary / size
 
 

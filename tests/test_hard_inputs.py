@@ -7,9 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 from support import (
     PRESETS,
     RULES,
@@ -170,10 +167,17 @@ EXTREME = {
 @pytest.mark.parametrize("width", [16, 32])
 def test_finite_gradients_give_finite_updates_and_state(make, width):
     run = jax.jit(lambda grads: scan(make(1.0), jnp.zeros_like(grads[0]), grads))
-    finite = st.floats(width=width, allow_nan=False, allow_infinity=False)
-
-    @given(arrays(f"float{width}", (10, 3), elements=finite))
-    def check(grads):
+    rng, info = np.random.default_rng(0), np.finfo(f"float{width}")
+    ends = np.array([0, info.smallest_subnormal, info.tiny, 1, info.max], info.dtype)
+    anything = rng.integers(info.max.view(f"u{width // 8}"), size=(10, 256), dtype=f"u{width // 8}")
+    sizes = np.hstack(
+        [anything.view(info.dtype), rng.choice(ends, (10, 256)), np.tile(ends, (10, 1))]
+    )
+    for signs in (1, rng.choice([-1, 1], sizes.shape)):
+        grads = (signs * sizes).astype(info.dtype)
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run(grads)))
 
-    check()
+
+def test_a_huge_gradient_leaves_an_average_that_never_forgets_alone():
+    tx = presets.tf1_rmsprop(1.0, decay=1.0)
+    assert steps(tx, [1e30, 2.0]) == pytest.approx([1e30, 2.0])

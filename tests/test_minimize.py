@@ -126,8 +126,8 @@ def test_it_returns_the_best_point_that_it_saw():
         jax.debug.callback(seen.append, value := rosenbrock(w))
         return value
 
-    result = minimize(fun, jnp.array([-1.2, 1.0]), max_steps=13)
-    assert result.steps == 13 and result.value == min(seen[:13]) < seen[12]
+    result = minimize(fun, jnp.array([1.1, 1.2]), max_steps=3, learning_rate=1.0)
+    assert result.steps == 3 and result.value == min(seen[:3]) < seen[2]
 
 
 def test_a_fit_goes_on_from_its_state():

@@ -9,6 +9,8 @@ Three tactics avoid that, and `tests/test_compiled.py` watches over them.
 2. Each buffer's last operation chooses between its new and its old codes. XLA freely repeats an
    operation with one full-size input in later passes, which would keep the old codes alive, but
    not one with two. Where the rule has no guard to choose by, the choice is a hidden True.
+   Where it has, the old codes are multiplied by that True. Otherwise LLVM sees that they stay where
+   they are and uses a masked store, which is slow on AVX2.
 3. Each pass has its own copy of the settings, which XLA cannot tell to be equal. So each works out
    g + wd·w or g/√v for itself, in registers, and none is shared.
 """
@@ -85,7 +87,9 @@ def step(
             if buffer.codec is not None:
                 exact, before = attrgetter(*buffer.fields)(s), old[buffer.name]
                 codes = buffer.codec.encode(exact, dithers[buffer.name]).astype(before.dtype)
-                is_good = jnp.isfinite(g) if rule.is_guarded else passes.true
+                is_good = passes.true
+                if rule.is_guarded:
+                    is_good, before = jnp.isfinite(g), Codes(before * passes.true)
                 new[buffer.name] = Codes(jnp.where(is_good, codes, before))
                 stored = buffer.codec.decode(new[buffer.name])
                 if buffer.codec.layout.holder:

@@ -5,7 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from optax_rms._numerics import abs_sq, divide, largest_square, root, saturate
+from optax_rms._numerics import (
+    at_least,
+    at_most,
+    can_be_squared,
+    divide,
+    largest_square,
+    root,
+    saturate,
+)
 
 
 class Values(NamedTuple):
@@ -43,21 +51,18 @@ def mean(g: Array, s: Values, h: Settings) -> Array:
 
 
 def square(g: Array, s: Values, h: Settings) -> Array:
-    if h.spread_gain is None:
-        fresh = h.gain * abs_sq(g)
-    else:  # this keeps v − m² itself, which cannot cancel to less than 0
-        fresh = h.spread_gain * abs_sq(saturate(g, g.dtype) - s.mean)
-    return jnp.minimum(h.decay * s.square.real + fresh, largest_square(g.dtype))
+    """If centered, this keeps v − m² itself, which cannot cancel to less than 0."""
+    gain, sample = (h.gain, g) if h.spread_gain is None else (h.spread_gain, g - s.mean)
+    total = h.decay * s.square + gain * sample * sample.conj()
+    return at_most(total.real, largest_square(g.dtype))
 
 
 def scaled(g: Array, s: Values, h: Settings) -> Array:
-    """lr·u. The floor under the root acts only if a square overflowed or was rounded down."""
-    if h.spread_gain is None:
-        floor = jnp.abs(h.least_root * g)
-    else:  # a variance may truly be near 0, but a step with none and no ε must be finite
-        g, underflow = saturate(g, g.dtype), float(jnp.finfo(g.dtype).tiny) ** 0.5
-        floor = jnp.maximum(jnp.minimum(h.least_root * abs(g), underflow), 2.0**-60 * abs(g))
-    spread = jnp.maximum(root(s.square.real + h.eps_inside), floor)
+    """lr·u. The floor under the root acts only if a square left the range or was rounded down."""
+    floor = abs(h.least_root * g)
+    if h.spread_gain is not None:  # a variance may truly be near 0, but the step must be finite
+        floor = jnp.where(can_be_squared(floor), 2.0**-58 * floor, floor)
+    spread = at_least(root(s.square.real + h.eps_inside), floor)
     return h.rate_inside * divide(g, spread if h.eps_outside is None else spread + h.eps_outside)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from optax_rms._numerics import clamp, nan_where, room_up_to, round_to, sign_of
+from optax_rms._numerics import at_least, clamp, nan_where, room_up_to, round_to, sign_of
 from optax_rms._types import Trend
 
 
@@ -24,8 +24,7 @@ class Shrink(NamedTuple):
     floor: Array
 
     def applied_to(self, step_size: Array) -> Array:
-        shrunk = self.factor * step_size
-        return jnp.where(shrunk < self.floor, self.floor, shrunk)
+        return at_least(self.factor * step_size, self.floor)
 
 
 class Settings(NamedTuple):
