@@ -3,9 +3,12 @@
 import doctest
 import inspect
 import re
+import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support import steps
 
 import optax_rms
 
@@ -24,7 +27,7 @@ def code_in(page):
 
 
 def needs_peer(code):
-    return bool(re.search(r"import .*\b(torch|keras|nnx|numpyro|optimistix)\b", code))
+    return bool(re.search(r"import .*\b(torch|keras|nnx|numpyro)\b", code))
 
 
 def pages(*, with_peers):
@@ -52,6 +55,25 @@ def run_docstring(name):
 @pages(with_peers=False)
 def test_page(page):
     run_page(page)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_api_page_describes_and_shows(name):
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert re.search(rf"^\| `{name}` \| \w+", page, re.M)
+    assert re.search(rf"^::: optax_rms[.\w]*\.{name}$", page, re.M)
+
+
+def test_the_contributors_rule_is_short_and_runs():
+    assert len(code_in(ROOT / "CONTRIBUTING.md").splitlines()) < 30
+    tx = run_page(ROOT / "CONTRIBUTING.md")["adagrad"](0.5)
+    assert steps(tx, [3, 4, np.nan, 12]) == pytest.approx([0.5, 0.4, np.nan, 6 / 13], nan_ok=True)
+
+
+def test_the_oldest_group_pins_the_lower_bounds():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    pins = [bound.replace(">=", "==") for bound in project["project"]["dependencies"]]
+    assert project["dependency-groups"]["oldest"][1:] == pins
 
 
 def test_the_readme_s_loop_finds_the_minimum():

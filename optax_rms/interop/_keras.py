@@ -4,6 +4,7 @@ Keras has no public way to tell which buffer belongs to which variable, so this 
 attributes. `make test-peers` checks them against the real thing.
 """
 
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -48,7 +49,7 @@ def from_keras(
       >>> print(f"{tx.update(np.ones(1), state)[0][0]:.4f}")
       -0.2294
     """
-    layout, trained = _layout(optimizer, to_params)
+    trained = _trained(optimizer)
     for variable in (optimizer._trainable_variables[index] for index in trained.values()):
         if variable.constraint is not None or variable.overwrite_with_gradient:
             raise ValueError(
@@ -56,6 +57,7 @@ def from_keras(
                 "gradient. Remove that, and do the same after optax.apply_updates, "
                 "for example with optax.projections."
             )
+    layout = _layout(optimizer, to_params)
     sources = [leaf.sources for leaf in layout.leaves if leaf.is_trained]
     if optimizer.clipnorm and (len(sources) != len(trained) or any(len(s) > 1 for s in sources)):
         raise ValueError(
@@ -70,7 +72,8 @@ def from_keras(
     if optimizer.weight_decay and not all(decays.values()):
         mask = by_path(layout, layout.label(decays, False))
 
-    settings = optimizer.get_config()
+    with warnings.catch_warnings(action="ignore"):  # that a lambda is not safe to save
+        settings = optimizer.get_config()
     rate = _rate(optimizer, settings["learning_rate"]) if learning_rate is None else learning_rate
     tx = presets.keras_rmsprop(**settings | {"learning_rate": rate}, weight_decay_mask=mask)
     saved = {
@@ -101,8 +104,8 @@ def to_keras(state: Tree, to_params: ToParams, optimizer: Any) -> None:
       >>> print(f"{optimizer.variables[-1].numpy()[0]:.2f}")
       0.10
     """
-    layout, trained = _layout(optimizer, to_params)
-    buffers, count = export(state, layout)
+    trained = _trained(optimizer)
+    buffers, count = export(state, _layout(optimizer, to_params))
     lists = {name.replace("momentum", "trace"): held for name, held in _lists(optimizer).items()}
     for path in trained:
         check_buffers(path, buffers.get(path, {}), list(lists))
@@ -118,8 +121,8 @@ def to_keras(state: Tree, to_params: ToParams, optimizer: Any) -> None:
         optimizer._iterations.assign(count * (optimizer.gradient_accumulation_steps or 1))
 
 
-def _layout(optimizer: Any, to_params: ToParams) -> tuple[Layout, dict[str, int]]:
-    """The layout, and where each trainable variable is in the optimizer's lists."""
+def _trained(optimizer: Any) -> dict[str, int]:
+    """Where each trainable variable is in the optimizer's lists."""
     if type(optimizer).__name__ != "RMSprop" or not hasattr(optimizer, "built"):
         raise TypeError(
             f"optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}, but must be "
@@ -137,10 +140,14 @@ def _layout(optimizer: Any, to_params: ToParams) -> tuple[Layout, dict[str, int]
     for path, times in Counter(variable.path for variable in variables).items():
         if times > 1:
             raise ValueError(f"Two variables have the path {path!r}. Rename one.")
+    return {v.path: index for index, v in enumerate(variables) if v.trainable}
+
+
+def _layout(optimizer: Any, to_params: ToParams) -> Layout:
+    variables = optimizer._trainable_variables
     trained = {v.path: jax.ShapeDtypeStruct(v.shape, v.dtype) for v in variables if v.trainable}
     frozen = {v.path: tuple(v.shape) for v in variables if not v.trainable}
-    layout = Layout(to_params, Names(trained, frozen, {}, lambda _: None))
-    return layout, {v.path: index for index, v in enumerate(variables) if v.trainable}
+    return Layout(to_params, Names(trained, frozen, {}, lambda _: None))
 
 
 def _lists(optimizer: Any) -> dict[str, Any]:

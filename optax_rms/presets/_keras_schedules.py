@@ -55,7 +55,7 @@ def _restarts(step: Array, c: SimpleNamespace) -> Array:
     if c.t_mul != 1:
         run = jnp.log1p(run * (c.t_mul - 1)) / jnp.log(c.t_mul)
     run = jnp.round(run)
-    run -= jnp.round(start(run), 3) > step  # exact at a restart, where a logarithm may not be
+    run -= start(run) > step + 0.01  # right at a restart too, where a logarithm may fall short
     done = (step - start(run)) / (start(run + 1) - start(run))
     return c.initial_learning_rate * (c.alpha + (1 - c.alpha) * c.m_mul**run * _wave(done))
 

@@ -5,11 +5,11 @@ gradients, and yields the weights after each step.
 """
 
 import importlib
-import importlib.util
 import sys
 import warnings
 from contextlib import contextmanager
 from functools import cache, partial
+from unittest.mock import MagicMock
 
 import numpy as np
 
@@ -17,15 +17,29 @@ import numpy as np
 def torch_class(name):
     import torch
 
-    return timm_class() if name == "RMSpropTF" else getattr(torch.optim, name)
+    if name == "RMSpropTFLike":
+        from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+
+        return RMSpropTFLike
+    return timm().optim.RMSpropTF if name == "RMSpropTF" else getattr(torch.optim, name)
 
 
 @cache
-def timm_class():
-    # These two packages' __init__ files import torchvision, which the optimizer does not need.
-    for package in ("timm", "timm.optim"):
-        sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
-    return importlib.import_module("timm.optim.rmsprop_tf").RMSpropTF
+def timm():
+    """timm imports torchvision, which its optimizers, schedulers and transformers never call."""
+    parts = ["ops", "ops.misc", "transforms", "transforms.functional", "datasets", "models"]
+    names = [
+        "torchvision",
+        *(f"torchvision.{part}" for part in [*parts, "models.feature_extraction"]),
+    ]
+    sys.modules.update(dict.fromkeys(names, MagicMock()))
+    try:
+        for module in ("timm.optim", "timm.scheduler"):
+            importlib.import_module(module)
+    finally:
+        for name in names:
+            del sys.modules[name]
+    return sys.modules["timm"]
 
 
 def _torch(name, settings, rates, start, grads):
@@ -126,6 +140,7 @@ FRAMEWORKS = {
     "torch.RMSprop": ("torch", partial(_torch, "RMSprop")),
     "torch.Rprop": ("torch", partial(_torch, "Rprop")),
     "timm.RMSpropTF": ("timm", partial(_torch, "RMSpropTF")),
+    "sb3.RMSpropTFLike": ("stable-baselines3", partial(_torch, "RMSpropTFLike")),
     "keras3.RMSprop": ("keras", _keras),
     "tf1.RMSPropOptimizer": ("tensorflow", partial(_tensorflow, "tf1")),
     "tf_keras.RMSprop": ("tf_keras", partial(_tensorflow, "tf_keras")),

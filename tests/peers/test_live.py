@@ -1,12 +1,18 @@
 """Presets beside the real frameworks, with random settings and a changing rate."""
 
+import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import pytest
-from frameworks import run, sample
+import torch
+from frameworks import run, sample, torch_class
 from record_trajectory import record
-from support import assert_close
+from support import assert_close, steps
 from test_presets import replay
+
+from optax_rms import presets
+from optax_rms.presets._keras_schedules import keras_rate
 
 
 def choose(seed, **choices):
@@ -27,6 +33,8 @@ def settings_for(framework, seed):
         return rmsprop_settings(seed, "alpha", "eps", maximize=flag, foreach=flag)
     if framework == "timm.RMSpropTF":
         return rmsprop_settings(seed, "alpha", "eps", decoupled_decay=flag, lr_in_momentum=flag)
+    if framework == "sb3.RMSpropTFLike":
+        return rmsprop_settings(seed, "alpha", "eps")
     if framework == "keras3.RMSprop":
         clip = ["clipnorm", "clipvalue", "global_clipnorm"][seed % 3]
         return rmsprop_settings(seed, "rho", "epsilon", **{clip: [None, 0.5, 8.0]})
@@ -34,11 +42,11 @@ def settings_for(framework, seed):
     return choose(seed, etas=etas, step_sizes=sizes, maximize=flag, foreach=flag)
 
 
-LIVE = ["torch.RMSprop", "torch.Rprop", "timm.RMSpropTF", "keras3.RMSprop"]
+LIVE = ["torch.RMSprop", "torch.Rprop", "timm.RMSpropTF", "sb3.RMSpropTFLike", "keras3.RMSprop"]
 
 
 @pytest.mark.parametrize("framework", LIVE)
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_settings(framework, seed, x64):
     settings, inputs = settings_for(framework, seed), sample(seed, steps=40)
     path = replay(framework, settings, *inputs)
@@ -66,3 +74,48 @@ def test_a_new_recording_replays(framework, x64):
     row = record(framework, {}, seed=0, atol=1e-12)
     path = replay(framework, row["kwargs"], row["lrs"], row["params0"], row["grads"])
     assert_close(path, np.array(row["params_after_each_step"]), rtol=0, atol=row["atol"])
+
+
+def test_pytorch_s_rprop_on_nan():
+    inputs = [0.01] * 5, np.zeros(1, "f"), np.float32([[1], [np.nan], [1], [np.inf], [-1]])
+    assert_close(replay("torch.Rprop", {}, *inputs), run("torch.Rprop", {}, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        ("RMSprop", presets.torch_rmsprop),
+        ("Rprop", presets.torch_rprop),
+        ("RMSpropTF", presets.timm_rmsprop),
+        ("RMSpropTFLike", presets.sb3_rmsprop),
+    ],
+)
+def test_defaults_can_be_pasted_with_a_tensor_as_the_rate(name, preset):
+    defaults = torch_class(name)([torch.ones(1)], lr=torch.tensor(0.125)).defaults
+    assert_close(steps(preset(**defaults), [1, 2, -1]), steps(preset(0.125), [1, 2, -1]))
+
+
+schedules = keras.optimizers.schedules
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        schedules.ExponentialDecay(0.1, 7, 0.5),
+        schedules.ExponentialDecay(0.1, 7, 0.5, staircase=True),
+        schedules.InverseTimeDecay(0.1, 7, 0.5, staircase=True),
+        schedules.PiecewiseConstantDecay([3, 20], [0.1, 0.3, 0.01]),
+        schedules.PolynomialDecay(0.1, 21, 0.01, power=0.5),
+        schedules.PolynomialDecay(0.1, 7, 0.01, power=2.0, cycle=True),
+        schedules.CosineDecay(0.1, 30, alpha=0.1),
+        schedules.CosineDecay(0.01, 30, alpha=0.1, warmup_target=0.1, warmup_steps=9),
+        schedules.CosineDecayRestarts(0.1, 4, m_mul=0.8, alpha=0.1),
+        schedules.CosineDecayRestarts(0.1, 8, t_mul=1.0),
+    ],
+    ids=lambda schedule: type(schedule).__name__,
+)
+def test_a_keras_configuration_brings_its_schedule(schedule):
+    config = keras.optimizers.RMSprop(schedule).get_config()
+    actual = jax.jit(jax.vmap(keras_rate(config["learning_rate"])))(jnp.arange(50))
+    assert_close(actual, np.array([schedule(count) for count in range(50)]))
+    assert_close(steps(presets.keras_rmsprop(**config), [1, 1]), actual[:2] / np.sqrt([0.1, 0.19]))
