@@ -4,34 +4,37 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal
 GALLERY = train_digits saddle_and_plateau minibatch_drift adagrad_to_rmsprop no_tuning encoder \
-	compare_storage bfloat16_weights
+	compare_storage bfloat16_weights a2c_cartpole gaussian_process
 
-.PHONY: demo test test-experiments test-processes test-peers test-oldest test-wheel lint bench \
-	gallery docs
+.PHONY: demo test test-versioned test-oldest test-experiments test-processes test-peers test-wheel \
+	lint bench gallery docs
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_digits.py
 
-test: $(VENV)/has-test
+test: $(VENV)/has-examples $(VENV)/has-test
 	$(BIN)/$(PYTEST)
 
-test-experiments: $(VENV)/has-test
-	$(BIN)/pytest -q tests/experiments
+test-versioned: $(VENV)/has-examples $(VENV)/has-test
+	$(BIN)/$(PYTEST) -m versioned
 
-test-processes: $(VENV)/has-test
+test-oldest: $(VENV)-oldest/ready
+	$(VENV)-oldest/bin/$(PYTEST) -m versioned
+
+test-experiments: $(VENV)/has-examples $(VENV)/has-test
+	$(BIN)/$(PYTEST) tests/experiments
+
+test-processes: $(VENV)/has-examples $(VENV)/has-test
 	$(BIN)/python tests/two_processes.py
 
 test-peers: $(VENV)-peers/ready
 	$(VENV)-peers/bin/$(PYTEST) tests/peers
 
-test-oldest: $(VENV)-oldest/ready
-	$(VENV)-oldest/bin/$(PYTEST)
-
 test-wheel:
 	place=$$(mktemp -d) && trap 'rm -rf "$$place"' EXIT && $(PYTHON) -m venv "$$place/venv" && \
 	"$$place/venv/bin/pip" wheel -q --no-deps -w "$$place" . && \
 	cp tests/train_with_wheel.py "$$place" && cd "$$place" && \
-	venv/bin/pip install -q *.whl && venv/bin/python train_with_wheel.py
+	venv/bin/pip install -q --no-compile *.whl && venv/bin/python train_with_wheel.py
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -47,23 +50,31 @@ gallery: $(VENV)/has-examples $(VENV)-peers/ready
 	cp $(GALLERY:%=out/%.png) out/resume_from_torch.png docs/pictures
 
 docs: $(VENV)/has-docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict
 
-.PRECIOUS: %/pyvenv.cfg
-%/pyvenv.cfg:
+# Dependency groups need pip 25.1.
+.PRECIOUS: %/has-pip
+%/has-pip:
 	$(PYTHON) -m venv $*
+	$*/bin/pip install -q 'pip>=25.1'
+	touch $@
 
-$(VENV)/has-%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/pip install -q -e '.[$*]'
+INSTALL = $(@D)/bin/pip install -q --no-compile
+
+$(VENV)/has-examples: pyproject.toml | $(VENV)/has-pip
+	$(INSTALL) -e '.[examples]'
+	touch $@
+
+$(addprefix $(VENV)/has-,test lint bench docs): $(VENV)/has-%: pyproject.toml | $(VENV)/has-pip
+	$(INSTALL) -e . --group $*
+	touch $@
+
+$(VENV)-oldest/ready: pyproject.toml | $(VENV)-oldest/has-pip
+	$(INSTALL) -e '.[examples]' --group oldest
 	touch $@
 
 # timm asks for torchvision, which its optimizers do not use and which would replace our PyTorch.
-$(VENV)-peers/ready: pyproject.toml | $(VENV)-peers/pyvenv.cfg
-	$(@D)/bin/pip install -q -e '.[peers]'
-	$(@D)/bin/pip install -q --no-deps timm
-	touch $@
-
-$(VENV)-oldest/ready: pyproject.toml | $(VENV)-oldest/pyvenv.cfg
-	$(@D)/bin/pip install -q -e '.[test]' \
-		$$(sed -n '/^dependencies/ { s/.*\[//; s/[]",]//g; s/>=/==/g; p; }' pyproject.toml)
+$(VENV)-peers/ready: pyproject.toml | $(VENV)-peers/has-pip
+	$(INSTALL) -e '.[examples]' --group peers
+	$(INSTALL) --no-deps timm
 	touch $@
