@@ -2,7 +2,6 @@ site_name: optax-rms
 site_description: Rprop and RMSprop for JAX
 use_directory_urls: false
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.footer, toc.integrate]
 extra_css: [tables.css]
@@ -10,9 +9,11 @@ nav:
   - Home: index.md
   - Choosing a rule: choosing.md
   - The rules: rules.md
+  - Recipes: recipes.md
+  - Fitting: fitting.md
   - Porting: porting.md
   - Precision and memory: precision.md
-  - Many devices: devices.md
+  - Devices and checkpoints: devices.md
   - Performance: performance.md
   - API reference: api.md
 validation:

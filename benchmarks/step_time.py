@@ -39,12 +39,13 @@ SECTIONS = {
     "dqn": (jax_steps.training, perceptron(3136, 512, 512, 18), ["Centered", *COMMON]),
     "600-leaves": (jax_steps.jitted, transformer(32, 50), STORED),
 }
+LEAST_SECONDS = 2  # for a race, so that short steps, which are noisier, get more rounds
 COLUMNS = ["ms", "× optax", "State B", "Temporary B", "Compile s", "÷ optax's", "Of bandwidth"]
 
 
 def race(steps, rounds):
-    """Each step's seconds in each round. Short steps, which are noisier, get two seconds' worth."""
-    seconds, end = [[] for _ in steps], time.perf_counter() + 2
+    """Each step's seconds in each round."""
+    seconds, end = [[] for _ in steps], time.perf_counter() + LEAST_SECONDS
     while len(seconds[0]) < rounds or time.perf_counter() < end:
         for step, times in zip(steps, seconds, strict=True):
             step.run(0)  # lets the last contestant's threads go quiet
@@ -93,15 +94,18 @@ def measure(section, options, bandwidth):
         print_table(["Against PyTorch", *header], against_torch)
 
 
-def main(arguments=None):
+def main():
+    on_cpu = jax.default_backend() == "cpu"
     # On a GPU the 600 leaves, which time the compiler, would take most of the run.
-    sections = [name for name in SECTIONS if name != "600-leaves" or jax.default_backend() == "cpu"]
+    sections = [name for name in SECTIONS if name != "600-leaves" or on_cpu]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=sections)
     parser.add_argument("--only", default="", help="only the recipes with this in their names")
     parser.add_argument("--rounds", type=int, default=20)
+    minutes = np.inf if on_cpu else 6.5
+    parser.add_argument("--minutes", type=float, default=minutes, help="no section starts later")
     parser.add_argument("--torch", action=argparse.BooleanOptionalAction, default=True)
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
 
     bandwidth, start = jax_steps.copy_bandwidth(), time.perf_counter()
     print(f"JAX {jax.__version__}, optax {optax.__version__}, Python {platform.python_version()}")
@@ -109,6 +113,9 @@ def main(arguments=None):
     with tempfile.TemporaryDirectory() as cache:  # so that PyTorch really compiles
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         for section in options.sections:
+            if time.perf_counter() - start > 60 * options.minutes:
+                print(f"\nOut of time, so {section} is skipped. Run it with --sections.")
+                continue
             measure(section, options, bandwidth)
     print(f"\nIt took {time.perf_counter() - start:.0f} s.")
 

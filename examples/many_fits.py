@@ -41,7 +41,7 @@ def rprop_round(params, ys, state, steps):
     return jax.vmap(fit)(params, ys, state)
 
 
-def rprop(ys, rounds=(140, 400, 2500)):
+def rprop(ys, rounds=(140, 400, 1500, 7960)):
     """A batch runs until its slowest fit ends, so after each round only the slow ones go on."""
     params, converged = np.tile(np.float32(START), (len(ys), 1)), np.zeros(len(ys), bool)
     rows, state = np.arange(len(ys)), None
@@ -89,8 +89,8 @@ def scipy_loop(ys):
 
 
 MINIMISERS = {
-    "`minimize`, in three rounds": rprop,
-    "`minimize`, in one round of 3,040 steps": partial(rprop, rounds=[3040]),
+    "`minimize`, in four rounds": rprop,
+    "`minimize`, in one round": partial(rprop, rounds=[10_000]),
     "`optax.lbfgs`": lbfgs,
     "Optimistix's BFGS": bfgs,
     "SciPy's `curve_fit`, in a loop": scipy_loop,

@@ -8,7 +8,7 @@ import optax
 from jax import Array, lax
 from jax.tree_util import keystr
 
-from optax_rms._engine.leaf import compiled
+from optax_rms._engine.leaf import compiled, private_copies
 from optax_rms._numerics import abs_sq, divide, real_scalar, root, widen, within, working_dtype
 from optax_rms._settings import LIMIT, check_number
 from optax_rms._types import Scalar, Transformation, Tree
@@ -20,9 +20,10 @@ def _clipped(grads: Tree, max_norm: Scalar) -> Tree:
     info = jnp.finfo(dtype)
 
     def sum_of_squares(scale: Array | None = None) -> Array:
-        leaves = (g.astype(jnp.result_type(g, info.dtype)) for g in jax.tree.leaves(grads))
-        squares = (abs_sq(g if scale is None else scale * g).sum() for g in leaves)
-        return sum(squares, real_scalar(0, dtype))
+        leaves = [g.astype(jnp.result_type(g, info.dtype)) for g in jax.tree.leaves(grads)]
+        if scale is not None:
+            leaves = list(map(jnp.multiply, leaves, private_copies(scale, len(leaves))))
+        return sum((abs_sq(g).sum() for g in leaves), real_scalar(0, dtype))
 
     # Squares leave the range long before gradients do. Only then is a second pass made, in which
     # a power of two brings them back.

@@ -14,6 +14,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These test what XLA, optax and the checkpoint libraries do with us, so they run on each version.
+VERSIONED = {"clipping", "compiled", "docs", "ecosystem", "hard_inputs", "saved_states", "sharding"}
+VERSIONED_ELSEWHERE = ("lowers", "strict_promotion", "derivative", "each_way_to_end", "exactly")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_named = any(word in item.originalname for word in VERSIONED_ELSEWHERE)
+        if is_named or item.path.stem.removeprefix("test_") in VERSIONED:
+            item.add_marker(pytest.mark.versioned)
+
 
 @pytest.fixture
 def x64():

@@ -13,7 +13,9 @@ from support import ALL, VARIANTS, each, options_of, tree
 
 from optax_rms import clip_by_global_norm, presets, rmsprop, rprop, smorms3
 
-SHAPES = transformer(128, 1, 1024, 64)
+SHAPES = transformer(
+    128, 2, 1024, 64
+)  # two layers, since leaves of one shape can share a temporary
 
 # Each factory with the bytes of state for each parameter.
 CASES = {

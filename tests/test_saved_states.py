@@ -143,3 +143,13 @@ def test_the_nan_that_format_1_left_in_the_momentum_means_0():
     state = (*fresh[:2], optax.TraceState(jnp.float32(np.nan)))
     assert tx.update(1.0, state)[0] == tx.update(1.0, fresh)[0]
     assert read_state(state)["momentum"] == 0
+
+
+def test_format_1_in_float64_is_not_cast_before_it_is_decoded():
+    like = rprop(0.1).init(0.0)
+    unsigned = (np.float64(0.25).view(np.int64) | 1).view(np.float64)
+    old = type(saved_layout(like, 1))(unsigned, np.ones(2), np.float64(0))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        convert_state(old, like)
+    with jax.enable_x64(True):
+        assert read_state(convert_state(old, like)) == {"step_size": 0.25, "sign": 0}

@@ -39,9 +39,15 @@ class Passes(NamedTuple, Generic[H]):
     true: Array
 
 
+def private_copies(value: R, count: int) -> list[R]:
+    """Copies that XLA cannot tell to be equal, and so will not share the arithmetic of."""
+    return lax.optimization_barrier([value] * count)
+
+
 def passes_for(rule: Rule[S, H], settings: H) -> Passes[H]:
     """Copies of `settings` for `step`. Leaves that share settings can share these."""
-    return lax.optimization_barrier(Passes([settings] * (len(rule.buffers) + 1), jnp.bool_(True)))
+    copies = private_copies(settings, len(rule.buffers) + 1)
+    return Passes(copies, lax.optimization_barrier(jnp.bool_(True)))
 
 
 def compiled(static: int = 0) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -79,6 +79,12 @@ def upgraded(state: Tree) -> Tree:
         decode = _rprop if isinstance(node, RpropState) else _log8
         if not isinstance(node, RpropState | Log8):
             return node
+        for leaf in jax.tree.leaves(node):
+            if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype):
+                raise ValueError(
+                    f"state is in {leaf.dtype}, and a cast would lose the flags in its lowest "
+                    "bits. Turn on jax_enable_x64 to convert it."
+                )
         scalar = node.last_value if isinstance(node, RpropState) else node.dither
         for _ in range(jnp.ndim(jax.tree.leaves(scalar)[0])):  # from vmap, or replicas
             decode = jax.vmap(decode)

@@ -6,7 +6,12 @@ import chex
 import jax
 import numpy as np
 import pytest
+import scipy.optimize
+from problems import rosenbrock
+from scipy.optimize import rosen, rosen_der
 from support import VARIANTS
+
+import optax_rms
 
 
 @pytest.fixture
@@ -95,9 +100,9 @@ def test_compact_state_trains_as_well(run):
     for runs in run("compare_storage").values():
         curves, full = runs.pop("full")
         assert full.mean() < 0.5 * curves[:, 0].mean()
-        for _, final in runs.values():
-            # On digits, 8 bits end at the good end of the range, so that side has some room.
-            assert 0.98 * full.min() <= final.mean() <= full.max()
+        assert full.min() <= runs["16bit"][1].mean()
+        for _, final in runs.values():  # on digits 8 bits end lower, as the manual says
+            assert 0.9 * full.mean() <= final.mean() <= full.max()
 
 
 def test_compensated_bfloat16_matches_float32(run):
@@ -115,3 +120,24 @@ def test_a_sharded_run_resumes_bit_for_bit(tmp_path, capsys):
     chex.assert_trees_all_equal(resumed, straight)
     codes = [leaf for leaf in jax.tree.leaves(resumed[1]) if leaf.dtype == np.uint8]
     assert codes and not any(leaf.is_fully_replicated for leaf in codes)
+
+
+def test_the_gaussian_process_has_two_local_optima(run):
+    short, long = run("gaussian_process").values()
+    assert short.converged and long.converged and short.value < long.value - 0.3
+    assert short.params["noise"] == pytest.approx(0.2, abs=0.03)
+
+
+def test_nearly_all_of_many_fits_converge_and_none_falsely():
+    example = importlib.import_module("many_fits")
+    results = example.run(repeats=1)
+    example.show(results)
+    _, says, right = results["`minimize`, in four rounds"]
+    assert says.mean() >= 0.98 and right[says].all()
+
+
+def test_rosenbrock_is_where_rprop_loses():
+    start = np.array([-1.2, 1])
+    theirs = scipy.optimize.minimize(rosen, start, jac=rosen_der, method="L-BFGS-B")
+    ours = optax_rms.minimize(rosenbrock, start)
+    assert ours.converged and 6000 < ours.steps < 8000 and theirs.nfev < 50

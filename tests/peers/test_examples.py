@@ -1,6 +1,7 @@
 """The example, pages and docstrings that need PyTorch, Keras or Flax NNX."""
 
 import resume_from_torch
+from frameworks import timm
 from test_docs import docstrings, pages, run_docstring, run_page
 
 
@@ -17,6 +18,7 @@ def test_a_cnn_resumes_exactly_where_naive_ports_do_not(tmp_path, monkeypatch):
 
 @pages(with_peers=True)
 def test_page(page):
+    timm()
     run_page(page)
 
 

@@ -97,8 +97,6 @@ def from_torch(
         if is_trained:
             buffers[name] = _buffers(name, slot, tensor, found, saved.configs[slot.group])
             members[slot.group].append(name)
-    if not buffers:
-        raise ValueError("None of the optimizer's parameters has requires_grad. Unfreeze them.")
 
     firsts = {name: next(iter(held.values())) for name, held in buffers.items()}
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in firsts.items()}
