@@ -32,6 +32,12 @@ def x64():
         yield
 
 
+@pytest.fixture(params=["float32", "float64"])
+def each_precision(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_each_program_once(tmp_path_factory):
     """Compiling is most of the tests' time, and many of them lower to the same program."""

@@ -23,6 +23,7 @@ from optax_rms import compensate_rounding, interop, presets, rmsprop, rprop, smo
 
 DATA = Path(__file__).parent / "data"
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 20)
+FLOORS = {"a": 0.05, "b": 0.0, "c": 0.02}
 LABELS = {"a": "first", "b": "second", "c": "third"}
 
 
@@ -87,6 +88,9 @@ RUNS = {
     "partition-8bit": lambda: partition(
         rprop(0.1, storage="16bit"), optax.sgd(0.1, 0.9), rmsprop(SCHEDULE, storage="8bit")
     ),
+    "rprop-retreating": lambda: rprop(0.1, variant="rprop+", bounds=(-1e3, 1e3), retreat=True),
+    "rprop-retreating-16bit": lambda: rprop(0.1, retreat=True, storage="16bit"),
+    "rprop-own-floors": lambda: rprop(0.1, 0.3, min_step_size=FLOORS, variant="rprop+"),
     "unused-partition": lambda: optax.partition(
         {"first": rprop(0.1), "second": rmsprop(0.1)}, lambda params: "second"
     ),

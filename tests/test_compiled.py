@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import optax
 import pytest
 from jax_steps import compile_step, update_and_apply
-from recipes import HEAVY, transformer
+from recipes import HEAVY
 from support import ALL, VARIANTS, each, options_of, tree
 
 from optax_rms import clip_by_global_norm, presets, rmsprop, rprop, smorms3
 
-SHAPES = transformer(
-    128, 2, 1024, 64
-)  # two layers, since leaves of one shape can share a temporary
+SHAPES = [(512, 128), (512, 128), (128,)]  # leaves of one shape can share a temporary
 
 # Each factory with the bytes of state for each parameter.
 CASES = {

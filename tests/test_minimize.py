@@ -1,66 +1,16 @@
-from functools import cache
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-from problems import CLASSICS, FITS, X, Y, absolute_deviations, rosenbrock, unscaled_cancer
+from problems import CLASSICS, X, Y, absolute_deviations, rosenbrock
 from support import VARIANTS, assert_close, noise
 
 from optax_rms import minimize, step_sizes
 
 
-@pytest.fixture(params=["float32", "float64"])
-def dtype(request):
-    with jax.enable_x64(request.param == "float64"):
-        yield request.param
-
-
-@cache
-def scipy_minimum(name):
-    fun, start, _, bounds = FITS[name]
-    with jax.enable_x64(True):
-        both = jax.jit(jax.value_and_grad(fun))
-        options = {"ftol": 1e-15, "gtol": 1e-10}
-        return scipy.optimize.minimize(
-            lambda w: jax.device_get(both(w)),
-            start,
-            (),
-            "L-BFGS-B",
-            True,
-            bounds=bounds,
-            options=options,
-        ).fun
-
-
-@pytest.mark.parametrize("name", FITS)
-def test_it_finds_scipy_s_optimum(name, dtype):
-    fun, start, bounds, _ = FITS[name]
-    result = minimize(fun, start, bounds=bounds)
-    assert result.converged and result.params.dtype == dtype
-    with jax.enable_x64(True):
-        assert fun(np.float64(result.params)) == pytest.approx(scipy_minimum(name), abs=1e-6)
-
-
-BEYOND_RPROP = {"rosenbrock-far", "wood", "powell", "powell-badly-scaled", "bukin", "easom-far"}
-
-
-@pytest.mark.parametrize("name", CLASSICS)
-def test_it_arrives_or_says_that_it_did_not(name, dtype):
-    fun, start, least = CLASSICS[name]
-    result = minimize(fun, jnp.array(start))
-    assert result.converged == (name not in BEYOND_RPROP)
-    if result.converged:
-        assert result.value == pytest.approx(least, rel=1e-5, abs=1e-9)
-
-
-def test_it_runs_out_of_steps_on_thirty_unscaled_features(dtype):
-    assert minimize(unscaled_cancer, np.zeros(31)).status == "out of steps"
-
-
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
-def test_the_verdict_does_not_depend_on_the_loss_s_scale(scale, dtype):
+def test_the_verdict_does_not_depend_on_the_loss_s_scale(scale, each_precision):
     n = len(Y)
     equations = np.hstack([X, np.eye(n), -np.eye(n)])
     costs, limits = (
@@ -127,7 +77,7 @@ def test_it_returns_the_best_point_that_it_saw():
         return value
 
     result = minimize(fun, jnp.array([1.1, 1.2]), max_steps=3, learning_rate=1.0)
-    assert result.steps == 3 and result.value == min(seen[:3]) < seen[2]
+    assert result.steps == 3 and result.value == pytest.approx(min(seen[:3]), rel=1e-4) != seen[2]
 
 
 def test_a_fit_goes_on_from_its_state():

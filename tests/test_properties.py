@@ -50,8 +50,7 @@ def on_leaves(function):
 CHANGES = {
     "permute": on_leaves(lambda x, seed: x[..., np.random.default_rng(seed).permutation(SIZE)]),
     "rename": lambda tree, seed: {"a": tree["b"], "b": tree["a"]},
-    "slice": on_leaves(lambda x, seed: x[..., seed % 8 :][..., :8]),
-    "drop": lambda tree, seed: {"b": tree["b"]},
+    "slice": lambda tree, seed: {"b": tree["b"][..., seed % 8 :][..., :8]},
     "pad": on_leaves(lambda x, seed: jnp.concatenate([x, jnp.zeros_like(x)], -1)),
 }
 

@@ -110,16 +110,16 @@ def test_every_library_s_file_opens_or_fails(archives, version, name):
     like = tx.init(params)
     expected = serialization.from_bytes(grads, (directory / "updates").read_bytes())
     template = saved_layout(like, version)
-    first = convert_state(restore("flax", directory, template), like)
-    assert_known_steps(tx, params, grads, first, expected, tolerance(name) if version < 2 else 1e-5)
     is_unchanged = jax.tree.structure(template) == jax.tree.structure(like)
+    saved = restore("flax", directory, template)
+    first, rtol = convert_state(saved, like), tolerance(name) if version < 2 else 1e-5
+    assert_known_steps(tx, params, grads, saved if is_unchanged else first, expected, rtol)
 
     for library in ("flax", "orbax", "equinox", "pickle"):
         restored = restore(library, directory, template)
         chex.assert_trees_all_equal(convert_state(restored, like), first)
-        if is_unchanged:
-            rtol = tolerance(name) if version < 2 else 1e-5
-            assert_known_steps(tx, params, grads, restored, expected, rtol)
+        if is_unchanged:  # so the template was the state from init
+            chex.assert_trees_all_equal(restored, restore("pickle", directory, None))
         elif library == "pickle":
             with pytest.raises(AssertionError, match="convert_state"):
                 scan(tx, params, grads, restored)

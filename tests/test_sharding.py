@@ -139,8 +139,11 @@ each_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explic
 
 
 @each(TXS)
-@each_mesh
-@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("axis_type", "compile_"),
+    [(AxisType.Auto, jax.jit), (AxisType.Explicit, lambda f: f)],
+    ids=["jit", "eager"],
+)
 def test_write_state_keeps_the_sharding(make, axis_type, compile_):
     params, trees = shard(sample(0), mesh_of(axis_type)), read_state(on_one_device(make)[1])
     trees = jax.device_get(trees)

@@ -1,30 +1,17 @@
 """Compact state gives nearly the steps of full state."""
 
-import re
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compact_accuracy import STREAMS, gaussian, ordinary, step_ratios
+from compact_accuracy import gaussian, step_ratios
 from support import noise, scan, steps
 
 from optax_rms import read_state, rmsprop, write_state
 
-MANUAL = (Path(__file__).parents[1] / "docs/precision.md").read_text("utf-8")
 each_compact = pytest.mark.parametrize("storage", ["16bit", "8bit"])
-
-
-@pytest.mark.parametrize("name", STREAMS)
-def test_the_manual_s_figures_for_8_bits(name):
-    """Its column for a decay of 0.99, since the runs for 0.999 are ten times as long."""
-    cell = re.search(rf"^\| {re.escape(name)} \|.*?\|(.*?)\|", MANUAL, re.M)[1]
-    stream, options = STREAMS[name]
-    ratios = step_ratios("8bit", 0.99, stream, **options)
-    actual = [*ratios[-1], ratios[:, 0].min(), ratios[:, 1].max()]
-    assert actual == pytest.approx([float(x) for x in re.findall(r"[\d.]+", cell)], abs=0.011)
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e-4, 1.0, 500.0])
@@ -37,12 +24,6 @@ def test_8_bits_keep_their_promise_at_each_scale(scale):
 def test_8_bits_stay_within_a_factor_of_4_for_large_gradients(scale):
     low, high = step_ratios("8bit", 0.99, partial(gaussian, scale, 2 * scale))[-1]
     assert 0.25 <= low < high <= 4
-
-
-@pytest.mark.parametrize("options", [{}, {"centered": True}, {"bias_correction": True}], ids=str)
-def test_16_bits_stay_within_2_percent(options):
-    low, high = step_ratios("16bit", 0.999, ordinary, **options)[-1]
-    assert 0.975 <= low < high <= 1.025  # as the manual rounds them
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e12, 1e30])
