@@ -76,7 +76,7 @@ def test_it_returns_the_best_point_that_it_saw():
         jax.debug.callback(lambda x: seen.append(float(x)), value := rosenbrock(w))
         return value
 
-    result = minimize(fun, jnp.array([1.1, 1.2]), max_steps=3, learning_rate=1.0)
+    result = minimize(fun, jnp.array([1.1, 1.2]), max_steps=2, learning_rate=1.0)
     assert (
         result.steps == 3
         and float(result.value) == pytest.approx(min(seen[:3]), rel=1e-4) != seen[2]
