@@ -77,10 +77,8 @@ def test_it_returns_the_best_point_that_it_saw():
         return value
 
     result = minimize(fun, jnp.array([1.1, 1.2]), max_steps=2, learning_rate=1.0)
-    assert (
-        result.steps == 3
-        and float(result.value) == pytest.approx(min(seen[:3]), rel=1e-4) != seen[2]
-    )
+    assert result.steps == 2 and seen[1] > 100 * seen[0]
+    assert float(result.value) == pytest.approx(seen[0], rel=1e-4)
 
 
 def test_a_fit_goes_on_from_its_state():
