@@ -4,7 +4,6 @@ No test here changes if the loss is multiplied by a constant, and each holds whe
 A parameter's scale is its own size plus its first step size, which stands for its unit.
 """
 
-from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from optax_rms._engine.trees import all_of
 from optax_rms._types import Tree
 
 _PATIENCE = 20  # idle steps that end a fit, and one more for each eight that it has taken
@@ -50,11 +50,6 @@ class _Tolerances(NamedTuple):
 def _tolerances(point: Point) -> _Tolerances:
     eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves((point.params, point.value)))
     return _Tolerances(eps, max(eps, 2.0**-39), max(eps**0.75, 2.0**-20))
-
-
-def all_of(flags: Tree) -> Array:
-    """Whether every element of a tree is true."""
-    return reduce(jnp.logical_and, map(jnp.all, jax.tree.leaves(flags)), jnp.bool_(True))
 
 
 def _has_vanished(best: Point, first_value: Array) -> Array:

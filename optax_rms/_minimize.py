@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.tree_util import KeyPath, keystr
 
 from optax_rms import _convergence
-from optax_rms._convergence import Point, Watch, all_of
+from optax_rms._convergence import Point, Watch
+from optax_rms._engine.trees import all_of
 from optax_rms._numerics import widen
 from optax_rms._result import Result, Status
 from optax_rms._rprop_settings import Settings, StepSizes, Variant

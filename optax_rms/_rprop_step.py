@@ -1,7 +1,5 @@
 """The transformation that joins Rprop's settings and states to its rule."""
 
-from functools import reduce
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -144,8 +142,7 @@ def _step(
 
     has_failed = None
     if settings.retreat:
-        finite = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((grads, value)))
-        has_failed = ~reduce(jnp.logical_and, finite, jnp.bool_(True))
+        has_failed = ~trees.all_of(jax.tree.map(jnp.isfinite, (grads, value)))
     may_undo, last_value = jnp.bool_(settings.undoes), state.last_value
     if settings.variant == "irprop+" and value is not None:
         loss = jnp.asarray(value, dtype)

@@ -34,7 +34,7 @@ class Buffer(NamedTuple, Generic[S, H]):
     name: str  # of the state's field
     recurrences: tuple[Callable[[Array, S, H], object], ...]
     fields: tuple[str, ...]  # of `s`
-    codec: Codec[Any] | None  # the builders tie its type to the recurrences'
+    codec: Codec[Any] | None  # `kept` ties its type to the recurrence's
 
 
 def kept(

@@ -1,8 +1,10 @@
 """One step of a rule on whole trees."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import KeyPath
 
@@ -11,6 +13,11 @@ from optax_rms._engine.rule import H, Rule, S
 from optax_rms._numerics import narrow
 from optax_rms._storage.codec import as_dither, hold, next_phase, unhold
 from optax_rms._types import Tree
+
+
+def all_of(flags: Tree) -> Array:
+    """Whether every element of a tree is true."""
+    return reduce(jnp.logical_and, map(jnp.all, jax.tree.leaves(flags)), jnp.bool_(True))
 
 
 def run(
