@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -96,11 +97,38 @@ def minimize(
             raise ValueError(f"{name} must be at least 1, got {count}.")
     sizes = StepSizes(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size)
     settings = Settings(sizes, variant, storage, bounds, retreat=True)
-    tx = build(settings)
+    settings.check()
     with jax.ensure_compile_time_eval():  # so that a known start is checked under jit too
         params = jax.tree.map_with_path(_as_float, params)
-        lows, highs = _bounds(settings, params)
-        is_inside = _is_inside(params, lows, highs)
+        _check_start(settings, params)
+
+    def loss(params: Tree) -> tuple[Array, Tree]:
+        return _checked(fun(params, *args), has_aux)
+
+    return _as_one_program(partial(_fit, loss, params, settings, state, max_steps, progress_every))
+
+
+def _as_one_program(fit: Callable[[], Result]) -> Result:
+    """Runs `fit` with one compilation, and not one for each operation around its loop.
+
+    Unlike a plain `jit`, this passes in the data that the loss closes over. Compiling that in is
+    slow, and caching by the loss would fit old data once a variable that it reads has changed.
+    """
+    traced, shapes = jax.make_jaxpr(fit, return_shape=True)()
+    leaves = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))(traced.consts)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def _fit(
+    loss: Callable[[Tree], tuple[Array, Tree]],
+    params: Tree,
+    settings: Settings,
+    state: Tree,
+    max_steps: int,
+    progress_every: int | None,
+) -> Result:
+    tx, (lows, highs) = build(settings), _bounds(settings, params)
+    is_inside = all_of(jax.tree.map(lambda *leaves: ~_is_outside(*leaves), params, lows, highs))
     fresh = tx.init(params)
     first_at = settings.size_for("learning_rate", params)
     units = jax.tree.map_with_path(lambda at, w: jnp.asarray(first_at[at], w.dtype), params)
@@ -111,9 +139,6 @@ def minimize(
 
         resumed = jax.tree.map(usable, read_state(state)["step_size"], params, units)
         fresh = write_state(fresh, step_size=resumed)
-
-    def loss(params: Tree) -> tuple[Array, Tree]:
-        return _checked(fun(params, *args), has_aux)
 
     def evaluate(params: Tree) -> Point:
         (value, aux), grads = jax.value_and_grad(loss, has_aux=True)(params)
@@ -182,17 +207,21 @@ def _bounds(settings: Settings, params: Tree) -> tuple[Tree, Tree]:
     return side(0), side(1)
 
 
-def _is_inside(params: Tree, lows: Tree, highs: Tree) -> Array:
-    def check(path: KeyPath, w: Array, low: Array, high: Array) -> Array:
-        is_outside = (w < low) | (w > high)
-        if not isinstance(is_outside, jax.core.Tracer) and is_outside.any():
+def _is_outside(w: Array, low: Array, high: Array) -> Array:
+    return (w < low) | (w > high)
+
+
+def _check_start(settings: Settings, params: Tree) -> None:
+    def check(path: KeyPath, *leaves: Array) -> None:
+        w, low, high = leaves
+        is_known = not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        if is_known and _is_outside(*jax.device_get(leaves)).any():
             raise ValueError(
                 f"params{keystr(path)} starts at {w}, outside its bounds of {low} and {high}. "
                 "Start within them, for example with jnp.clip."
             )
-        return ~is_outside
 
-    return all_of(jax.tree.map_with_path(check, params, lows, highs))
+    jax.tree.map_with_path(check, params, *_bounds(settings, params))
 
 
 def _checked(output: Any, has_aux: bool) -> tuple[Array, Tree]:

@@ -1,6 +1,7 @@
 """The table of optimizers, and ways to run one."""
 
 import re
+from contextlib import contextmanager
 from functools import partial
 
 import jax
@@ -99,6 +100,21 @@ def steps(tx, grads, dtype=jnp.float32, values=None):
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-7):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=rtol, atol=atol), actual, expected)
+
+
+@contextmanager
+def compilations():
+    """Collects an item for each program that is compiled or fetched from the disk."""
+    events = []
+
+    def listen(event, duration, **_):
+        events.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.clear_event_listeners()
 
 
 _REFUSALS = {

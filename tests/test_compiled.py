@@ -1,6 +1,5 @@
 """What the compiled step holds in memory. Its speed is for `make bench` to show."""
 
-from contextlib import contextmanager
 from functools import partial
 
 import jax
@@ -9,7 +8,7 @@ import optax
 import pytest
 from jax_steps import compile_step, update_and_apply
 from recipes import HEAVY
-from support import ALL, VARIANTS, each, options_of, tree
+from support import ALL, VARIANTS, compilations, each, options_of, tree
 
 from optax_rms import clip_by_global_norm, presets, rmsprop, rprop, smorms3
 
@@ -85,21 +84,6 @@ def test_the_checks_leave_nothing_to_run(make):
 
     assert is_pure(step)
     assert not is_pure(partial(step, check=partial(jax.debug.callback, lambda _: None)))
-
-
-@contextmanager
-def compilations():
-    """Collects an item for each program that is compiled or fetched from the disk."""
-    events = []
-
-    def listen(event, duration, **_):
-        events.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.clear_event_listeners()
 
 
 @each(ALL | {"clipping": clip_by_global_norm})
