@@ -50,14 +50,14 @@ def tolerance(name):
 
 
 def assert_known_steps(tx, params, grads, state, expected, rtol):
-    def wrong(state):
-        actual, known = optax.tree.cast((scan(tx, params, grads, state)[0], expected), "complex64")
-        errors = jax.tree.map(lambda a, b: abs(a - b).max() / abs(b).max(), actual, known)
-        return np.nanmax(jax.tree.leaves(errors)) > rtol
+    def is_right(state):
+        actual, known = jax.tree.map(np.complex64, (scan(tx, params, grads, state)[0], expected))
+        fits = jax.tree.map(lambda a, b: abs(a - b).max() <= rtol * abs(b).max(), actual, known)
+        return all(jax.tree.leaves(fits))
 
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(read_state(state)))
-    assert not wrong(state)
-    assert wrong(tx.init(params))  # or the known steps would say nothing about the state
+    assert is_right(state)
+    assert not is_right(tx.init(params))  # or the known steps would say nothing about the state
 
 
 @pytest.mark.parametrize("name", TXS)
