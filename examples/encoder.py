@@ -31,10 +31,13 @@ def errors(params):
     return jax.nn.sigmoid(hidden @ decode + output_bias) - PATTERNS
 
 
-def solved(make, rate, key):
-    """After each epoch, whether every output is within 0.4 of its target."""
+def init(key):
     shapes = zip(jax.random.split(key, 4), [(10, 5), (5,), (5, 10), (10,)], strict=True)
-    params = [jax.random.uniform(key, shape, minval=-1, maxval=1) for key, shape in shapes]
+    return [jax.random.uniform(key, shape, minval=-1, maxval=1) for key, shape in shapes]
+
+
+def solved(make, rate, params):
+    """After each epoch, whether every output is within 0.4 of its target."""
     return loop.train(
         make(rate),
         lambda params, _: jnp.sum(errors(params) ** 2),
@@ -46,10 +49,10 @@ def solved(make, rate, key):
 
 def run():
     """For each rule, its rate and the epochs that each seed took."""
-    keys, results = jax.random.split(jax.random.key(0), SEEDS), {}
+    starts, results = jax.vmap(init)(jax.random.split(jax.random.key(0), SEEDS)), {}
     for name, (make, rates) in RULES.items():
         all_seeds = jax.jit(jax.vmap(partial(solved, make), (None, 0)))
-        epochs = loop.first([all_seeds(rate, keys) for rate in rates])
+        epochs = loop.first([all_seeds(rate, starts) for rate in rates])
         best = np.minimum(epochs, EPOCHS).mean(1).argmin()
         results[name] = rates[best], epochs[best]
     return results
