@@ -1,3 +1,6 @@
+import gc
+import re
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,15 +17,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+gc.set_threshold(50_000)  # tracing makes many objects, and the default spends a while on them
+
 # These test what XLA, optax and the checkpoint libraries do with us, so they run on each version.
-VERSIONED = {"clipping", "compiled", "docs", "ecosystem", "hard_inputs", "saved_states", "sharding"}
-VERSIONED_ELSEWHERE = ("lowers", "strict_promotion", "derivative", "each_way_to_end", "exactly")
+VERSIONED = re.compile(
+    r"test_(clipping|compiled|docs|ecosystem)\.py|lowers|strict_promotion|each_way_to_end"
+    r"|derivatives_of|exactly|on_a_mesh.*(8bit|bounded)|in_shard_map.True|host_memory"
+    r"|opens_or_fails.*(chain|partition)|huge_gradient|does_not_cancel|zero_over_zero"
+)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        is_named = any(word in item.originalname for word in VERSIONED_ELSEWHERE)
-        if is_named or item.path.stem.removeprefix("test_") in VERSIONED:
+        if VERSIONED.search(item.nodeid):
             item.add_marker(pytest.mark.versioned)
 
 
@@ -39,7 +46,9 @@ def each_precision(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_each_program_once(tmp_path_factory):
+def compile_each_program_once(tmp_path_factory, worker_id):
     """Compiling is most of the tests' time, and many of them lower to the same program."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -51,6 +51,22 @@ STAGES = {
     "scale_by_rprop": optax_rms.scale_by_rprop,
 }
 ALL = RULES | PRESETS | STAGES
+# One of each kind of state, for the wrappers that see nothing else of an optimizer.
+KINDS = {
+    name: ALL[name]
+    for name in (
+        "rmsprop-nesterov-debiased",
+        "rmsprop-8bit",
+        "irprop-",
+        "rprop-16bit",
+        "rprop-bounded",
+        "smorms3",
+        "torch_rmsprop",
+        "torch_rprop",
+        "keras",
+        "scale_by_rms",
+    )
+}
 
 
 def options_of(make):
@@ -77,16 +93,20 @@ def tree(*leading, seed=0):
 
 def scan(tx, params, grads, state=None, values=None):
     """Feeds `tx` a stream of gradients. Returns the stream of updates and the last state."""
-    length = len(jax.tree.leaves(grads)[0])
+    state = tx.init(params) if state is None else state
+    if values is None:
+        values = np.arange(len(jax.tree.leaves(grads)[0]), dtype=np.float32) % 3
+    return _scan(tx, params, grads, state, values)
 
+
+@partial(jax.jit, static_argnums=0)
+def _scan(tx, params, grads, state, values):
     def step(carry, item):
         params, state = carry
-        updates, state = tx.update(item[0], state, params, value=item[1])
+        updates, state = update(item[0], state, params, value=item[1])
         return (optax.apply_updates(params, updates), state), updates
 
-    tx = optax.with_extra_args_support(tx)
-    state = tx.init(params) if state is None else state
-    values = np.arange(length, dtype=np.float32) % 3 if values is None else values
+    update = optax.with_extra_args_support(tx).update
     (_, state), updates = jax.lax.scan(step, (params, state), (grads, values))
     return updates, state
 
@@ -94,7 +114,7 @@ def scan(tx, params, grads, state=None, values=None):
 def steps(tx, grads, dtype=jnp.float32, values=None):
     """Minus the updates for a stream of gradients of one array, in float64."""
     grads = jnp.asarray(grads, dtype)
-    updates, _ = scan(tx, jnp.zeros_like(grads[0]), grads, values=values)
+    updates, _ = scan(tx, np.zeros(grads.shape[1:], grads.dtype), grads, values=values)
     return -np.asarray(updates).astype(complex if updates.dtype.kind == "c" else float)
 
 

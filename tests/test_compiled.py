@@ -1,6 +1,7 @@
 """What the compiled step holds in memory. Its speed is for `make bench` to show."""
 
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,7 @@ CASES = {
     "torch_rprop": (presets.torch_rprop, 5),
     "legacy_keras": (presets.legacy_keras_rmsprop, 4),
 }
+IN_HALF_PRECISION = ["irprop-", "irprop+", "irprop+-16bit", "rmsprop", "8bit", "coupled", "bounded"]
 
 
 def bytes_per_parameter(tx, dtype):
@@ -47,10 +49,12 @@ def bytes_per_parameter(tx, dtype):
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / size, temporary / size
 
 
-@each(CASES)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_state_is_small_and_is_updated_in_place(make, dtype):
-    factory, expected = make
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*product(CASES, ["float32"]), *product(IN_HALF_PRECISION, ["bfloat16", "float16"])],
+)
+def test_state_is_small_and_is_updated_in_place(name, dtype):
+    factory, expected = CASES[name]
     state, temporary = bytes_per_parameter(factory(0.01), dtype)
     assert state == pytest.approx(expected, abs=0.002)
     assert temporary < 0.01

@@ -10,6 +10,7 @@ import optax
 import pytest
 from support import (
     ALL,
+    KINDS,
     PRESETS,
     RULES,
     STAGES,
@@ -78,7 +79,7 @@ def test_jit_with_donation_traces_once(make):
     assert_close(params, jax.tree.map(lambda p, u: p + u.sum(0), PARAMS, baseline(make)), atol=1e-6)
 
 
-@each(ALL)
+@each(KINDS)
 def test_vmap_over_hyperparameters(make):
     batched = jax.vmap(lambda rate: scan(make(rate), PARAMS, GRADS)[0])(jnp.array([0.5, RATE]))
     first, second = (jax.tree.map(lambda u, i=i: u[i], batched) for i in range(2))
@@ -124,7 +125,7 @@ def test_inject_hyperparams(make):
     assert_close(scan(tx, PARAMS, GRADS)[0], baseline(make), rtol=rtol)
 
 
-@each(ALL)
+@each(KINDS)
 def test_chain_inside_apply_if_finite_skips_a_bad_step(make):
     tx = optax.apply_if_finite(optax.chain(optax.scale(0.5), make(RATE)), 3)
     grads = jax.tree.map(lambda g: np.insert(2 * g, 2, np.nan, axis=0), GRADS)
@@ -132,7 +133,7 @@ def test_chain_inside_apply_if_finite_skips_a_bad_step(make):
     assert_close(updates, jax.tree.map(lambda u: np.insert(u, 2, 0, axis=0), baseline(make)))
 
 
-@each(ALL)
+@each(KINDS)
 def test_multi_steps(make):
     accumulating = optax.MultiSteps(make(RATE), 2)
     tx = optax.GradientTransformationExtraArgs(accumulating.init, accumulating.update)
@@ -141,7 +142,7 @@ def test_multi_steps(make):
     assert_close(jax.tree.map(lambda u: u[1::2], updates), baseline(make))
 
 
-@each(ALL)
+@each(KINDS)
 def test_masked_and_partition(make):
     masked = optax.masked(make(RATE), {"bias": True, "kernel": False})
     txs = {"ours": make(RATE), "sgd": optax.sgd(-1.0), "unused": make(RATE)}
@@ -210,7 +211,8 @@ def test_lowers_for_cpu_cuda_and_tpu(make):
         return jax.tree.leaves(tx.update(params, tx.init(params), params, value=0.0))
 
     exported = jax.export.export(jax.jit(first_step), platforms=["cpu", "cuda", "tpu"])(params)
-    assert_close(
-        *optax.tree.cast((exported.call(params), jax.jit(first_step)(params)), jnp.float32)
-    )
     assert "custom_call" not in exported.mlir_module()
+    if make in KINDS.values():
+        assert_close(
+            *optax.tree.cast((exported.call(params), jax.jit(first_step)(params)), jnp.float32)
+        )

@@ -15,7 +15,7 @@ from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import STORAGES, assert_is_a_refusal, each, noise, scan, tree
-from test_sharding import SPECS, TXS, mesh_of, sample, shard, step, train
+from test_sharding import LAYOUTS, SPECS, mesh_of, sample, shard, step, train
 
 import optax_rms
 from optax_rms import rmsprop, rprop
@@ -44,7 +44,7 @@ def nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
-@each(TXS)
+@each(LAYOUTS)
 def test_flax_nnx(make, nnx):
     mesh = mesh_of(AxisType.Auto)
     with jax.set_mesh(mesh):
@@ -76,7 +76,7 @@ def test_flax_nnx_state_can_be_read_and_converted(nnx):
     assert sizes[0] == pytest.approx(0.36, rel=0.003)
 
 
-@each(TXS)
+@each(LAYOUTS)
 def test_flax_linen_with_partitioning(make):
     mesh = mesh_of(AxisType.Auto)
     init = linen.with_partitioning(linen.initializers.lecun_normal(), ("x", "y"))
@@ -107,7 +107,7 @@ def test_flax_linen_with_partitioning(make):
     chex.assert_trees_all_equal(restored.opt_state, state.opt_state)
 
 
-@each(TXS)
+@each(LAYOUTS)
 def test_equinox(make, tmp_path):
     model = eqx.nn.MLP(4, 4, 16, 1, key=jax.random.key(0))
     fresh = state = make.init(eqx.filter(model, eqx.is_array))
@@ -135,7 +135,7 @@ def through_orbax(directory, saved, like):
         return checkpointer.restore(directory / "saved", like)
 
 
-@each(TXS)
+@each(LAYOUTS)
 def test_orbax_resumes_on_another_mesh_bit_for_bit(make, tmp_path):
     jitted, first = jax.jit(partial(step, make)), partial(shard, mesh=mesh_of(AxisType.Auto))
     saved = train(jitted, jax.jit(make.init)(first(sample(0))), first)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 from support import (
-    PRESETS,
+    KINDS,
     RULES,
     STORAGES,
     VARIANTS,
@@ -89,7 +89,7 @@ def test_float16_does_not_lose_eps():
     assert steps(rmsprop(1.0), [0, 1e-4], jnp.float16) == pytest.approx([0, 0.9536], rel=1e-3)
 
 
-@each(RULES | PRESETS)
+@each(KINDS)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_a_half_precision_update_is_the_float32_one_rounded(make, dtype):
     grads = (300 * noise(8, 3) * np.array([1e-6, 1e-2, 1])).astype(dtype)

@@ -25,8 +25,7 @@ each_step_storage = pytest.mark.parametrize("storage", ["full", "16bit"])
 
 @cache
 def runner(make):
-    tx = make(0.01)
-    return tx, jax.jit(partial(scan, tx))
+    return partial(scan, make(0.01))
 
 
 def two_leaves(seed, *leading):
@@ -51,7 +50,7 @@ CHANGES = {
     "permute": on_leaves(lambda x, seed: x[..., np.random.default_rng(seed).permutation(SIZE)]),
     "rename": lambda tree, seed: {"a": tree["b"], "b": tree["a"]},
     "slice": lambda tree, seed: {"b": tree["b"][..., seed % 8 :][..., :8]},
-    "pad": on_leaves(lambda x, seed: jnp.concatenate([x, jnp.zeros_like(x)], -1)),
+    "pad": on_leaves(lambda x, seed: np.concatenate([x, np.zeros_like(x)], -1)),
 }
 
 
@@ -60,11 +59,11 @@ CHANGES = {
 @few
 @seeds
 def test_rearranging_commutes_with_a_step(make, change, seed):
-    (_, run), change = runner(make), partial(change, seed=seed)
+    run, change = runner(make), partial(change, seed=seed)
     params, before, after = (two_leaves(seed + i, *n) for i, n in enumerate([(), (6,), (6,)]))
     params = jax.tree.map(np.tanh, params)
-    _, state = run(params, before)
-    expected = change(run(params, after, state)[0])
+    _, state = jax.device_get(run(params, before))
+    expected = change(jax.device_get(run(params, after, state)[0]))
     actual, _ = run(change(params), change(after), rearranged(state, change))
     assert_close(actual, expected, rtol=2e-6, atol=1e-7)
 
@@ -73,7 +72,7 @@ def test_rearranging_commutes_with_a_step(make, change, seed):
 @few
 @seeds
 def test_one_element_never_affects_another(make, seed):
-    _, run = runner(make)
+    run = runner(make)
     params, grads, rng = two_leaves(seed), two_leaves(seed + 1, 6), np.random.default_rng(seed)
     spoilt = jax.tree.map(np.copy, grads)
     spoilt["a"][:, 0] = rng.choice([1e30, -1e12, 1e-30, np.inf, np.nan], 6)
@@ -95,13 +94,15 @@ def test_zero_means_empty(make):
     """A zeroed state reads as zeros, and steps as the zeroed state in full storage does."""
 
     def after_zeroing(tx):
-        _, state = scan(tx, jnp.zeros(SIZE), noise(5, SIZE))
-        state = optax.tree_map_params(tx, jnp.zeros_like, state)
-        assert not any(leaf.any() for leaf in jax.tree.leaves(read_state(state)))
-        return scan(tx, jnp.zeros(SIZE), jnp.ones((3, SIZE)), state)[0]
+        params, grads = np.zeros(SIZE, "f"), noise(5, SIZE)
+        state = optax.tree_map_params(tx, np.zeros_like, scan(tx, params, grads)[1])
+        assert not any(map(np.any, jax.device_get(jax.tree.leaves(read_state(state)))))
+        return scan(tx, params, np.ones_like(grads), state)[0][:3]
 
-    full = partial(make, storage="full") if "storage" in options_of(make) else make
-    assert_close(after_zeroing(make(0.01)), after_zeroing(full(0.01)), rtol=0.15, atol=0)
+    actual = after_zeroing(make(0.01))
+    assert np.isfinite(actual).all()
+    if "storage" in options_of(make):
+        assert_close(actual, after_zeroing(make(0.01, storage="full")), rtol=0.15, atol=0)
 
 
 SETTINGS = {
@@ -124,18 +125,18 @@ def test_derivatives_match_finite_differences(x64, make):
     }
 
     @jax.jit
+    @jax.value_and_grad
     def total(at, grads):
         tx = make(**dict(zip(numbers, at[1:], strict=True)))
         return jnp.sum(scan(tx, 2.9 * jnp.tanh(grads[0]), at[0] * grads)[0] * jnp.cos(grads))
 
-    at, slope = np.array([1.5, *numbers.values()]), jax.jit(jax.grad(total))
+    at = np.array([1.5, *numbers.values()])
     for seed in range(3):
         grads = 0.3 + np.float64(noise(12, 8, seed=seed))
-        expected = [
-            (total(at + h, grads) - total(at - h, grads)) / 2e-7 for h in 1e-7 * np.eye(len(at))
-        ]
+        nudges = 1e-7 * np.eye(len(at))
+        expected = [(total(at + h, grads)[0] - total(at - h, grads)[0]) / 2e-7 for h in nudges]
         assert np.count_nonzero(expected) >= len(at) - 1
-        assert_close(slope(at, grads), np.array(expected), rtol=1e-5, atol=1e-6)
+        assert_close(total(at, grads)[1], np.array(expected), rtol=1e-5, atol=1e-6)
 
 
 @each_variant

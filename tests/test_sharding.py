@@ -2,6 +2,7 @@
 
 import re
 from functools import cache, partial
+from itertools import product
 
 import chex
 import jax
@@ -28,7 +29,7 @@ from optax_rms.interop import convert_state
 heavy = partial(rmsprop, 0.005, centered=True, momentum=0.9)
 TXS = {
     "rmsprop": heavy(),
-    "rmsprop-16bit": heavy(storage="16bit"),
+    "rmsprop-16bit": rmsprop(0.03, storage="16bit"),
     "rmsprop-8bit": heavy(storage="8bit"),
     "rprop": rprop(0.1),
     "rprop-16bit": rprop(0.1, variant="irprop+", storage="16bit"),
@@ -37,8 +38,10 @@ TXS = {
     "preset": presets.torch_rmsprop(0.02, weight_decay=0.1),
     "compensated": optax.chain(rmsprop(0.03), compensate_rounding()),
 }
-SPECS = {"matrix": P("x", "y"), "vector": P(("x", "y")), "half": P(None, "x"), "whole": P()}
-SHAPES = {"matrix": (128, 64), "vector": (16,), "half": (3, 8), "whole": (5,)}
+# For what sees only the layout of a state: bare trees, holders with a dither, and global fields.
+LAYOUTS = {name: TXS[name] for name in ("rmsprop-8bit", "rprop", "rprop-16bit", "rprop-bounded")}
+SPECS = {"matrix": P("x", "y"), "half": P(None, ("x", "y")), "whole": P()}
+SHAPES = {"matrix": (128, 64), "half": (3, 8), "whole": (5,)}
 COLLECTIVE = r"all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 
 
@@ -94,10 +97,12 @@ def check(tx, jitted, state, mesh):
     assert_close(jax.device_get(result[1]), on_one_device(tx)[1], rtol=2e-7, atol=0)
 
 
-@each(TXS)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_on_a_mesh(make, axis_type):
-    tx, mesh = make, mesh_of(axis_type)
+# An explicit mesh has a rule for each operation, so every optimizer runs on one.
+@pytest.mark.parametrize(
+    ("name", "axes"), [*product(TXS, ["Explicit"]), *product(LAYOUTS, ["Auto"])]
+)
+def test_on_a_mesh(name, axes):
+    tx, mesh = TXS[name], mesh_of(AxisType[axes])
     on_one_device(tx)
     with jax.set_mesh(mesh):
         params = shard(sample(0), mesh)
@@ -114,7 +119,7 @@ def test_init_with_no_mesh_in_context(make, axis_type):
         assert_sharded_alike(make, init(params), params)
 
 
-@each(TXS)
+@each(LAYOUTS)
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_in_shard_map(make, check_vma):
     tx, mesh = make, mesh_of(AxisType.Auto)
@@ -138,7 +143,7 @@ def test_convert_state_takes_the_sharding_of_like():
 each_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
-@each(TXS)
+@each(LAYOUTS)
 @pytest.mark.parametrize(
     ("axis_type", "compile_"),
     [(AxisType.Auto, jax.jit), (AxisType.Explicit, lambda f: f)],

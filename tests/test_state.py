@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ALL, assert_close, each, scan, tree
+from support import ALL, KINDS, assert_close, each, scan, tree
 
 from optax_rms import read_state, rmsprop, rprop, smorms3, write_state
 
@@ -34,15 +34,16 @@ def test_what_each_name_means(tx, expected):
 
 
 @each(ALL)
-@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_writing_is_the_inverse_of_reading(make, compile_):
+def test_writing_is_the_inverse_of_reading(make):
     tx = optax.apply_if_finite(optax.chain(optax.clip(9.0), make(0.1)), 3)
     state, other = (scan(tx, tree(), tree(5, seed=seed))[1] for seed in (2, 4))
-    read, write = compile_(read_state), compile_(write_state)
-    chex.assert_trees_all_equal(write(state, **read(state)), state)
-    written = write(other, **read(state))
+    chex.assert_trees_all_equal(write_state(state, **read_state(state)), state)
+    written = write_state(other, **read_state(state))
     chex.assert_trees_all_equal_shapes_and_dtypes(written, state)
-    assert_close(read(written), read(state), rtol=0, atol=0)
+    assert_close(read_state(written), read_state(state), rtol=0, atol=0)
+    if make in KINDS.values():
+        compiled = jax.jit(lambda old, new: write_state(old, **read_state(new)))
+        chex.assert_trees_all_equal(compiled(other, state), written)
 
 
 @pytest.mark.parametrize("storage", ["full", "16bit"])

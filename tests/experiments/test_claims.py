@@ -128,12 +128,21 @@ def test_the_gaussian_process_has_two_local_optima(run):
     assert short.params["noise"] == pytest.approx(0.2, abs=0.03)
 
 
-def test_nearly_all_of_many_fits_converge_and_none_falsely():
+def test_nearly_all_of_many_fits_converge_and_none_falsely(monkeypatch):
     example = importlib.import_module("many_fits")
+    monkeypatch.delitem(example.MINIMISERS, "`minimize`, in one round")  # the same fits, slowly
     results = example.run(repeats=1)
     example.show(results)
     _, says, right = results["`minimize`, in four rounds"]
     assert says.mean() >= 0.98 and right[says].all()
+
+
+def test_a2c_learns(run, monkeypatch):
+    example = importlib.import_module("a2c_cartpole")
+    monkeypatch.setattr(example, "PARTS", 4)  # a fifth of the run, for one of its rules
+    monkeypatch.setattr(example, "RULES", {"sb3_rmsprop": example.RULES["sb3_rmsprop"]})
+    (lengths,) = run("a2c_cartpole").values()
+    assert lengths[-1].mean() > 70  # a game of random moves lasts about 22 steps
 
 
 def test_rosenbrock_is_where_rprop_loses():

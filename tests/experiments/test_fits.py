@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-from problems import CLASSICS, FITS, unscaled_cancer
+from problems import CLASSICS, FITS, X, Y, absolute_deviations, least_squares, unscaled_cancer
 
 from optax_rms import minimize
 
@@ -48,6 +48,22 @@ def test_it_arrives_or_says_that_it_did_not(name, each_precision):
     assert result.converged == (name not in BEYOND_RPROP)
     if result.converged:
         assert result.value == pytest.approx(least, rel=1e-5, abs=1e-9)
+
+
+def test_the_verdict_does_not_depend_on_the_loss_s_scale(each_precision):
+    n, scales = len(Y), np.array([1e-12, 1.0, 1e12])
+    equations = np.hstack([X, np.eye(n), -np.eye(n)])
+    costs = np.r_[np.zeros(10), np.ones(2 * n) / n]
+    limits = [(None, None)] * 10 + [(0, None)] * 2 * n
+    least = scipy.optimize.linprog(costs, A_eq=equations, b_eq=Y, bounds=limits).fun
+
+    def at_each_scale(fun, start):
+        return jax.lax.map(lambda scale: minimize(lambda w: scale * fun(w), start), scales)
+
+    kinked = at_each_scale(absolute_deviations, np.zeros(10))
+    assert (kinked.status == "stalled").all() and (kinked.value / scales > least + 1e-3).all()
+    assert at_each_scale(least_squares, np.zeros(10)).converged.all()
+    assert at_each_scale(lambda w: w @ w, np.ones(3)).converged.all()
 
 
 def test_it_runs_out_of_steps_on_thirty_unscaled_features(each_precision):
