@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal
+WORKERS ?= auto
+PYTEST = pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 GALLERY = train_digits saddle_and_plateau minibatch_drift adagrad_to_rmsprop no_tuning encoder \
 	compare_storage bfloat16_weights a2c_cartpole gaussian_process
 
