@@ -105,27 +105,28 @@ def minimize(
     def loss(params: Tree) -> tuple[Array, Tree]:
         return _checked(fun(params, *args), has_aux)
 
-    return _as_one_program(partial(_fit, loss, params, settings, state, max_steps, progress_every))
+    return _as_one_program(partial(_fit, loss, settings, max_steps, progress_every), params, state)
 
 
-def _as_one_program(fit: Callable[[], Result]) -> Result:
+def _as_one_program(fit: Callable[[Tree, Tree], Result], *trees: Tree) -> Result:
     """Runs `fit` with one compilation, and not one for each operation around its loop.
 
     Unlike a plain `jit`, this passes in the data that the loss closes over. Compiling that in is
     slow, and caching by the loss would fit old data once a variable that it reads has changed.
     """
-    traced, shapes = jax.make_jaxpr(fit, return_shape=True)()
-    leaves = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))(traced.consts)
+    traced, shapes = jax.make_jaxpr(fit, return_shape=True)(*trees)
+    run = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))
+    leaves = run(traced.consts, *jax.tree.leaves(trees))
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _fit(
     loss: Callable[[Tree], tuple[Array, Tree]],
-    params: Tree,
     settings: Settings,
-    state: Tree,
     max_steps: int,
     progress_every: int | None,
+    params: Tree,
+    state: Tree,
 ) -> Result:
     tx, (lows, highs) = build(settings), _bounds(settings, params)
     is_inside = all_of(jax.tree.map(lambda *leaves: ~_is_outside(*leaves), params, lows, highs))

@@ -17,6 +17,7 @@ from support import assert_close, each, noise
 from optax_rms import (
     clip_by_global_norm,
     compensate_rounding,
+    minimize,
     presets,
     read_state,
     rmsprop,
@@ -170,6 +171,15 @@ def test_what_looks_at_all_gradients_sees_every_shard(tx, axis_type):
         state = tx.init(shard(sample(0), mesh))
         actual, _ = train(jax.jit(partial(step, tx)), state, partial(shard, mesh=mesh))
     assert_close(*optax.tree.cast(jax.device_get((actual, expected)), jnp.float32), rtol=1e-5)
+
+
+@each_mesh
+def test_minimize_keeps_the_sharding(axis_type):
+    with jax.set_mesh(mesh := mesh_of(axis_type)):
+        start = jax.device_put(np.zeros(8, np.float32), NamedSharding(mesh, P("x")))
+        result = minimize(lambda w: jnp.sum((w - 3) ** 2), start, bounds=(None, 2.0))
+    assert result.converged and result.params.tolist() == [2] * 8
+    assert result.params.sharding.is_equivalent_to(start.sharding, 1)
 
 
 @each(TXS)
