@@ -7,6 +7,11 @@ PYTEST = pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 GALLERY = train_digits saddle_and_plateau minibatch_drift adagrad_to_rmsprop no_tuning encoder \
 	compare_storage bfloat16_weights a2c_cartpole gaussian_process
 
+# The installs write no bytecode, so the first import must.
+unexport PYTHONDONTWRITEBYTECODE
+# The tests already use every core, so more threads would only spin.
+test test-versioned test-oldest test-experiments test-peers: export OMP_NUM_THREADS = 1
+
 .PHONY: demo test test-versioned test-oldest test-experiments test-processes test-peers test-wheel \
 	lint bench gallery docs
 

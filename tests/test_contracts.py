@@ -174,7 +174,7 @@ def test_odd_trees(make):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(jax.eval_shape(lambda: params)))
 
 
-@each(ALL | CHAINS)
+@each(KINDS | CHAINS)
 def test_a_none_gradient_leaves_its_state_alone(make):
     tx = make(RATE)
     _, before = tx.update(grads_at(0), tx.init(PARAMS), PARAMS, value=0.0)
