@@ -112,6 +112,32 @@ def test_on_a_mesh(name, axes):
         check(tx, jax.jit(partial(step, tx)), state, mesh)
 
 
+@each(LAYOUTS | {"floors": rprop(0.1, min_step_size={k: np.zeros(SHAPES[k]) for k in SHAPES})})
+@pytest.mark.parametrize("replicated", ["state", "gradients"])
+def test_replicated_arrays_meet_sharded_ones(make, replicated):
+    params, state = on_one_device(make)
+    expected = jax.jit(partial(step, make))(params, state, sample(6))[0]
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        params, grads = shard(params, mesh), sample(6)
+        if replicated == "state":
+            grads = shard(grads, mesh)
+        else:
+            state = jax.device_put(state, jax.tree.map(lambda x: x.sharding, make.init(params)))
+        actual, state = jax.jit(partial(step, make))(params, state, grads)
+    assert_sharded_alike(make, state, params)
+    assert_close(*optax.tree.cast(jax.device_get((actual, expected)), np.float32))
+
+
+def test_a_mesh_axis_of_one_device():
+    """With no mesh in context, JAX 0.11 drops such an axis from the type of `full_like`."""
+    devices, tx = jax.devices("cpu")[:1], rprop(0.5)
+    mesh = jax.make_mesh((1,), ("x",), (AxisType.Explicit,), devices=devices)
+    params = jax.device_put(np.ones(2, np.float32), NamedSharding(mesh, P("x")))
+    state = jax.jit(tx.init)(params)
+    assert jax.typeof(state.step_sizes) == jax.typeof(params)
+    assert jax.jit(tx.update)(params, state)[0].tolist() == [-0.5, -0.5]
+
+
 @each(TXS)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_init_with_no_mesh_in_context(make, axis_type):

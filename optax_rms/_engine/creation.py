@@ -21,14 +21,14 @@ def filled_like(param: Array, value: ArrayLike, dtype: DTypeLike) -> Array:
     """`value`, broadcast into a new array that is sharded as `param` is."""
     if np.ndim(value):
         return filled_like(param, 0, dtype) + jnp.broadcast_to(value, param.shape).astype(dtype)
-    filled = jnp.full_like(param, value, dtype)
-    if isinstance(param, jax.core.Tracer):
-        # Under jit, only what depends on a parameter's value inherits its sharding. The barrier
-        # hides from XLA that this does not.
-        if jax.typeof(param).memory_space != jax.memory.Space.Device:
-            param = jax.device_put(param, jax.memory.Space.Device)
-        return lax.select(param == 0, filled, lax.optimization_barrier(filled))
-    return filled
+    if not isinstance(param, jax.core.Tracer):
+        return jnp.full_like(param, value, dtype)
+    if jax.typeof(param).memory_space != jax.memory.Space.Device:
+        param = jax.device_put(param, jax.memory.Space.Device)
+    # Under jit, only what depends on a parameter's value inherits its sharding. The barrier hides
+    # from XLA that this does not.
+    zero = lax.optimization_barrier(jnp.zeros((), dtype))
+    return (param == 0).astype(dtype) * zero + jnp.asarray(value, dtype)
 
 
 def placed_like(template: Array, value: ArrayLike) -> Array:

@@ -16,7 +16,7 @@ Three tactics avoid that, and `tests/test_compiled.py` watches over them.
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import reduce, wraps
 from operator import attrgetter
 from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -79,6 +79,7 @@ def step(
 ) -> tuple[Array, dict[str, Codes]]:
     """The update and the new codes of each buffer."""
     with jax.disable_jit():  # or XLA inlines each nested jnp call again for every leaf
+        grad, weight, old, passes = _sharded_alike((grad, weight, old, passes), grad.shape)
         values = dict.fromkeys(vars(rule.values)["_fields"])
         s = rule.values(**values | ({"weight": weight} if "weight" in values else {}))
         for buffer in rule.buffers:
@@ -108,6 +109,20 @@ def step(
         if rule.is_guarded and not rule.passes_nan_on:
             update += 0 * g  # a constant NaN would trip jax.debug_nans on good gradients
         return narrow(update, grad.dtype), new
+
+
+def _sharded_alike(tree: R, shape: tuple[int, ...]) -> R:
+    """Gives the arrays of `shape` the sharding of their product.
+
+    On an explicit mesh, arithmetic may mix sharded and replicated arrays but `jnp.where` may not.
+    A state that was restored from a file is often replicated.
+    """
+    arrays = [x for x in jax.tree.leaves(tree) if jnp.shape(x) == shape]
+    if len({jax.typeof(x).sharding.spec for x in arrays}) == 1:
+        return tree
+    # Unlike `ones_like`, this keeps the sharding with no mesh in context.
+    ones = reduce(jnp.logical_or, (x == 0 for x in arrays)) | True
+    return jax.tree.map(lambda x: x * ones if jnp.shape(x) == shape else x, tree)
 
 
 def _with(s: S, buffer: Buffer[S, H], value: object) -> S:
