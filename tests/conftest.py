@@ -1,10 +1,12 @@
 import gc
+import os
 import re
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share any GPU
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
@@ -24,6 +26,7 @@ VERSIONED = re.compile(
     r"test_(clipping|compiled|docs|ecosystem)\.py|lowers|strict_promotion|each_way_to_end"
     r"|derivatives_of|exactly|on_a_mesh.*(8bit|bounded)|in_shard_map.True|host_memory"
     r"|opens_or_fails.*(chain|partition)|huge_gradient|does_not_cancel|zero_over_zero"
+    r"|meet_sharded.*8bit|axis_of_one"
 )
 
 

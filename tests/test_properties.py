@@ -85,7 +85,8 @@ def test_members_under_pmap_are_independent():
     tx = optax.apply_if_finite(rmsprop(1.0, storage="8bit"), 3)
     grads = noise(4, 20, SIZE)
     grads[0, 3], grads[1, 5] = 1e12, np.nan
-    updates = jax.pmap(lambda g: scan(tx, jnp.zeros(SIZE), g)[0])(grads)
+    members = jax.pmap(lambda g: scan(tx, jnp.zeros(SIZE), g)[0], devices=jax.devices("cpu"))
+    updates = members(grads)
     assert_close(-np.asarray(updates)[3], steps(tx, grads[3]))
 
 

@@ -117,5 +117,7 @@ schedules = keras.optimizers.schedules
 def test_a_keras_configuration_brings_its_schedule(schedule):
     config = keras.optimizers.RMSprop(schedule).get_config()
     actual = jax.jit(jax.vmap(keras_rate(config["learning_rate"])))(jnp.arange(50))
-    assert_close(actual, np.array([schedule(count) for count in range(50)]))
+    # A GPU divides roughly, so that there Keras itself starts some cycles a step early.
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(actual, np.array([schedule(count) for count in range(50)]))
     assert_close(steps(presets.keras_rmsprop(**config), [1, 1]), actual[:2] / np.sqrt([0.1, 0.19]))

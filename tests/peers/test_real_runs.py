@@ -43,7 +43,8 @@ def test_a2c_after_10000_steps(rule, tmp_path):
     from stable_baselines3 import A2C
 
     like_tf = {"optimizer_class": torch_class("RMSpropTFLike"), "optimizer_kwargs": {"eps": 1e-5}}
-    agent = A2C("MlpPolicy", "CartPole-v1", policy_kwargs=like_tf if "sb3" in rule else {}, seed=0)
+    options = like_tf if "sb3" in rule else {}
+    agent = A2C("MlpPolicy", "CartPole-v1", policy_kwargs=options, seed=0, device="cpu")
     agent.learn(10_000).save(tmp_path / "agent.zip")
     with zipfile.ZipFile(tmp_path / "agent.zip") as archive:
         saved, weights = (

@@ -24,6 +24,8 @@ GRADS = {
     for seed, (name, shape) in enumerate(SHAPES.items())
 }
 HEAVY = {"momentum": 0.9, "centered": True, "weight_decay": 0.1}
+tensor = partial(torch.tensor, device="cuda" if torch.cuda.is_available() else "cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 
 
 def to_params(w):
@@ -44,7 +46,7 @@ def continued(tx, state, weights, dtype=float):
 class TorchRun:
     def __init__(self, make, dtype=torch.float64, frozen=(), scheduled=False):
         self.weights = {
-            name: torch.tensor(noise(*shape), dtype=dtype, requires_grad=name not in frozen)
+            name: tensor(noise(*shape), dtype=dtype, requires_grad=name not in frozen)
             for name, shape in SHAPES.items()
         }
         self.optimizer = make(list(self.weights.items()))
@@ -54,11 +56,11 @@ class TorchRun:
     def train(self, steps):
         for _ in range(steps):
             for name, weight in self.weights.items():
-                grad = torch.tensor(GRADS[name][self.scheduler.last_epoch], dtype=weight.dtype)
+                grad = tensor(GRADS[name][self.scheduler.last_epoch], dtype=weight.dtype)
                 weight.grad = grad if weight.requires_grad else None
             self.optimizer.step()
             self.scheduler.step()
-        return {name: w.detach().double().numpy().copy() for name, w in self.weights.items()}
+        return {name: w.double().numpy(force=True).copy() for name, w in self.weights.items()}
 
     def assert_resumes(self, through=lambda optimizer: optimizer.state_dict(), **options):
         weights = self.train(BEFORE)
@@ -269,6 +271,8 @@ def test_keras_to_jax_and_back(settings, keras64):
         ("RMSpropTF", HEAVY),
         ("RMSpropTF", {"momentum": 0.9, "lr_in_momentum": False}),
         ("RMSpropTFLike", HEAVY),
+        pytest.param("RMSprop", {"capturable": True}, marks=needs_gpu),
+        pytest.param("Rprop", {"capturable": True}, marks=needs_gpu),
     ],
     ids=str,
 )
@@ -287,7 +291,7 @@ def test_pytorch_to_jax_and_back(name, settings, is_fresh, x64):
     weights, state = in_jax(*from_torch(run.optimizer, to_params), weights, slice(5, 10))
     run = TorchRun(make) if is_fresh else run
     for key, weight in run.weights.items():
-        weight.data = torch.tensor(weights[key])
+        weight.data = tensor(weights[key])
     to_torch(state, casting, run.optimizer)
     run.optimizer.load_state_dict(through_a_file(run.optimizer))
     run.scheduler.last_epoch = 10
