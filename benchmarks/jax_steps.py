@@ -12,7 +12,7 @@ import optax
 
 
 class Step(NamedTuple):
-    run: Callable[[int], None]  # takes the number of the step, and returns when it is done
+    run: Callable[[range], None]  # takes the steps' numbers, and returns when the last is done
     compile_seconds: float = np.nan
     state_bytes: float = np.nan
     temporary_bytes: float = np.nan
@@ -39,10 +39,13 @@ def _compiled(step, params, state, inputs, donate=True):
     start = time.perf_counter()
     compiled, carry = compile_step(step, params, state, inputs[0], donate), (params, state)
     seconds = time.perf_counter() - start
+    values = [jnp.asarray(value) for value in (0.0, 1.0, 2.0)]
 
-    def run(number):
+    def run(numbers):
         nonlocal carry
-        carry = jax.block_until_ready(compiled(*carry, inputs[number % len(inputs)], number % 3.0))
+        for number in numbers:
+            carry = compiled(*carry, inputs[number % len(inputs)], values[number % 3])
+        jax.block_until_ready(carry)
 
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
     return Step(run, seconds, state_bytes, compiled.memory_analysis().temp_size_in_bytes)
@@ -60,9 +63,9 @@ def eager(tx, shapes, dtype):
     params = grads = gradients(shapes, dtype)
     state = tx.init(params)
 
-    def run(_):
+    def run(numbers):
         nonlocal state
-        for _ in range(20):
+        for _ in range(20 * len(numbers)):
             _, state = jax.block_until_ready(tx.update(grads, state, params, value=0.0))
 
     return Step(run)

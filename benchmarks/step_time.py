@@ -39,27 +39,28 @@ SECTIONS = {
     "dqn": (jax_steps.training, perceptron(3136, 512, 512, 18), ["Centered", *COMMON]),
     "600-leaves": (jax_steps.jitted, transformer(32, 50), STORED),
 }
-LEAST_SECONDS = 2  # for a race, so that short steps, which are noisier, get more rounds
+ON_CPU = jax.default_backend() == "cpu"
+LEAST_SECONDS = 2 if ON_CPU else 0.5  # for a race, so that short, noisy steps get more rounds
 COLUMNS = ["ms", "× optax", "State B", "Temporary B", "Compile s", "÷ optax's", "Of bandwidth"]
 
 
-def race(steps, rounds):
-    """Each step's seconds in each round."""
+def race(steps, rounds, burst):
+    """Each step's seconds in each round. It waits for the device after every `burst` steps."""
     seconds, end = [[] for _ in steps], time.perf_counter() + LEAST_SECONDS
     while len(seconds[0]) < rounds or time.perf_counter() < end:
         for step, times in zip(steps, seconds, strict=True):
-            step.run(0)  # lets the last contestant's threads go quiet
+            step.run(range(1))  # lets the last contestant's threads go quiet
             start = time.perf_counter()
-            step.run(1)
-            step.run(2)
-            times.append((time.perf_counter() - start) / 2)
+            step.run(range(1, 1 + burst))
+            step.run(range(1 + burst, 1 + 2 * burst))
+            times.append((time.perf_counter() - start) / (2 * burst))
     return np.array(seconds)
 
 
 def print_table(header, rows):
     print("", "| " + " | ".join(header) + " |", "|---" + "|--:" * (len(header) - 1) + "|", sep="\n")
     for name, *figures in rows:
-        cells = ["" if np.isnan(figure) else f"{figure:.2f}" for figure in figures]
+        cells = ["" if np.isnan(figure) else f"{figure:.3f}" for figure in figures]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
@@ -76,7 +77,9 @@ def measure(section, options, bandwidth):
             steps += [
                 torch_step(recipe.torch, shapes, is_compiled) for is_compiled in (False, True)
             ]
-        seconds = race(steps, options.rounds)
+        # On a GPU a wait costs as much as a single step, and training does not wait after each.
+        is_queued = not ON_CPU and not section.startswith(("eager", "scan", "vmap"))
+        seconds = race(steps, options.rounds, burst=10 if is_queued else 1)
         ours, ms, ratios = steps[0], 1e3 * np.median(seconds, 1), np.median(seconds / seconds[0], 1)
         if steps[2:]:
             against_torch.append([name, ms[0], *ms[2:], *ratios[2:], steps[3].compile_seconds])
@@ -95,14 +98,13 @@ def measure(section, options, bandwidth):
 
 
 def main():
-    on_cpu = jax.default_backend() == "cpu"
     # On a GPU the 600 leaves, which time the compiler, would take most of the run.
-    sections = [name for name in SECTIONS if name != "600-leaves" or on_cpu]
+    sections = [name for name in SECTIONS if name != "600-leaves" or ON_CPU]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=sections)
     parser.add_argument("--only", default="", help="only the recipes with this in their names")
     parser.add_argument("--rounds", type=int, default=20)
-    minutes = np.inf if on_cpu else 6.5
+    minutes = np.inf if ON_CPU else 6.5
     parser.add_argument("--minutes", type=float, default=minutes, help="no section starts later")
     parser.add_argument("--torch", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()

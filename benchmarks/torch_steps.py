@@ -32,14 +32,14 @@ def torch_step(name, shapes, is_compiled):
         torch.compiler.reset()
         update = torch.compile(update)
 
-    def run(number):
-        for param, grad in zip(params, grads[number % 2], strict=True):
-            param.grad = grad
-        update()
+    def run(numbers):
+        for number in numbers:
+            for param, grad in zip(params, grads[number % 2], strict=True):
+                param.grad = grad
+            update()
         if device == "cuda":
             torch.cuda.synchronize()
 
     start = time.perf_counter()
-    for number in range(3):  # the first makes the state, and may compile more than once
-        run(number)
+    run(range(3))  # the first makes the state, and may compile more than once
     return Step(run, time.perf_counter() - start)
