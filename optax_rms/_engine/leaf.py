@@ -13,6 +13,8 @@ Three tactics avoid that, and `tests/test_compiled.py` watches over them.
    they are and uses a masked store, which is slow on AVX2.
 3. Each pass has its own copy of the settings, which XLA cannot tell to be equal. So each works out
    g + wd·w or g/√v for itself, in registers, and none is shared.
+
+A GPU makes every output in one pass, and would only pay to fetch what is hidden. So nothing is.
 """
 
 from collections.abc import Callable
@@ -39,15 +41,19 @@ class Passes(NamedTuple, Generic[H]):
     true: Array
 
 
+def _hidden(value: R) -> R:
+    return lax.platform_dependent(value, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
 def private_copies(value: R, count: int) -> list[R]:
     """Copies that XLA cannot tell to be equal, and so will not share the arithmetic of."""
-    return lax.optimization_barrier([value] * count)
+    return _hidden([value] * count)
 
 
 def passes_for(rule: Rule[S, H], settings: H) -> Passes[H]:
     """Copies of `settings` for `step`. Leaves that share settings can share these."""
     copies = private_copies(settings, len(rule.buffers) + 1)
-    return Passes(copies, lax.optimization_barrier(jnp.bool_(True)))
+    return Passes(copies, _hidden(jnp.bool_(True)))
 
 
 def compiled(static: int = 0) -> Callable[[Callable[P, R]], Callable[P, R]]:
