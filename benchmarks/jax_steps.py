@@ -54,7 +54,8 @@ def _compiled(step, params, state, inputs, donate=True):
 def jitted(tx, shapes, dtype, donate=True):
     """One jitted update with `apply_updates`."""
     first = gradients(shapes, dtype)
-    grads, params = [first, [jnp.flip(g) for g in first]], [jnp.ones_like(g) for g in first]
+    grads = [first, jax.device_put([np.flip(np.asarray(g)) for g in first])]
+    params = jax.device_put([np.ones(g.shape, g.dtype) for g in first])
     return _compiled(partial(update_and_apply, tx), params, tx.init(params), grads, donate)
 
 
@@ -109,11 +110,13 @@ def training(tx, shapes, dtype):
     return _compiled(step, params, tx.init(params), gradients([(32, shapes[0][0])] * 4, dtype))
 
 
-def copy_bandwidth():
-    """Bytes read and written in a second, by the fastest of ten passes over an array of 1 GB."""
-    step, array, seconds = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(2**28), []
-    for _ in range(10):
+def copy_bandwidth(burst):
+    """Bytes read and written in a second, by the fastest of five bursts of passes over 2 GB."""
+    step, array, seconds = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(2**29), []
+    for _ in range(5):
         start = time.perf_counter()
-        array = step(array).block_until_ready()
-        seconds.append(time.perf_counter() - start)
+        for _ in range(burst):
+            array = step(array)
+        array.block_until_ready()
+        seconds.append((time.perf_counter() - start) / burst)
     return 2 * array.nbytes / min(seconds)

@@ -32,15 +32,17 @@ SECTIONS = {
     "170M": (jax_steps.jitted, transformer(1024, 12, 16384, 1024), [*BARE, COMMON[3]]),
     "four-leaves": (jax_steps.jitted, [(2048, 4096)] * 4, COMMON),
     "not-donated": (partial(jax_steps.jitted, donate=False), GPT, COMMON),
-    "eager-1": (jax_steps.eager, [(64,)], COMMON),
-    "eager-20": (jax_steps.eager, perceptron(*[16] * 11), COMMON),
     "scan": (jax_steps.scanned, MLP, COMMON),
     "vmap": (partial(jax_steps.scanned, seeds=32), MLP, COMMON),
     "dqn": (jax_steps.training, perceptron(3136, 512, 512, 18), ["Centered", *COMMON]),
+    "eager-1": (jax_steps.eager, [(64,)], COMMON),
+    "eager-20": (jax_steps.eager, perceptron(*[16] * 11), COMMON),
     "600-leaves": (jax_steps.jitted, transformer(32, 50), STORED),
 }
 ON_CPU = jax.default_backend() == "cpu"
 LEAST_SECONDS = 2 if ON_CPU else 0.5  # for a race, so that short, noisy steps get more rounds
+# On a GPU a wait costs as much as a step, and training does not wait after each.
+BURST = 1 if ON_CPU else 10
 COLUMNS = ["ms", "× optax", "State B", "Temporary B", "Compile s", "÷ optax's", "Of bandwidth"]
 
 
@@ -77,9 +79,8 @@ def measure(section, options, bandwidth):
             steps += [
                 torch_step(recipe.torch, shapes, is_compiled) for is_compiled in (False, True)
             ]
-        # On a GPU a wait costs as much as a single step, and training does not wait after each.
-        is_queued = not ON_CPU and not section.startswith(("eager", "scan", "vmap"))
-        seconds = race(steps, options.rounds, burst=10 if is_queued else 1)
+        is_loop = section.startswith(("eager", "scan", "vmap"))  # of many steps already
+        seconds = race(steps, options.rounds, 1 if is_loop else BURST)
         ours, ms, ratios = steps[0], 1e3 * np.median(seconds, 1), np.median(seconds / seconds[0], 1)
         if steps[2:]:
             against_torch.append([name, ms[0], *ms[2:], *ratios[2:], steps[3].compile_seconds])
@@ -103,13 +104,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=sections)
     parser.add_argument("--only", default="", help="only the recipes with this in their names")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=20 if ON_CPU else 7)
     minutes = np.inf if ON_CPU else 6.5
     parser.add_argument("--minutes", type=float, default=minutes, help="no section starts later")
     parser.add_argument("--torch", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
 
-    bandwidth, start = jax_steps.copy_bandwidth(), time.perf_counter()
+    bandwidth, start = jax_steps.copy_bandwidth(BURST), time.perf_counter()
     print(f"JAX {jax.__version__}, optax {optax.__version__}, Python {platform.python_version()}")
     print(f"{jax.devices()[0].device_kind}, which copies {bandwidth / 1e9:.0f} GB/s")
     with tempfile.TemporaryDirectory() as cache:  # so that PyTorch really compiles
