@@ -16,6 +16,7 @@ class Step(NamedTuple):
     compile_seconds: float = np.nan
     state_bytes: float = np.nan
     temporary_bytes: float = np.nan
+    is_loop: bool = False  # whether each of its steps is many updates already
 
 
 def gradients(shapes, dtype="float32", leading=()):
@@ -33,7 +34,7 @@ def compile_step(step, params, state, inputs, donate=True):
     return jitted.lower(params, state, inputs, 0.0).compile()
 
 
-def _compiled(step, params, state, inputs, donate=True):
+def _compiled(step, params, state, inputs, donate=True, is_loop=False):
     """A step of `step(params, state, inputs[number], value)`."""
     jax.clear_caches()
     start = time.perf_counter()
@@ -48,7 +49,7 @@ def _compiled(step, params, state, inputs, donate=True):
         jax.block_until_ready(carry)
 
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
-    return Step(run, seconds, state_bytes, compiled.memory_analysis().temp_size_in_bytes)
+    return Step(run, seconds, state_bytes, compiled.memory_analysis().temp_size_in_bytes, is_loop)
 
 
 def jitted(tx, shapes, dtype, donate=True):
@@ -69,7 +70,7 @@ def eager(tx, shapes, dtype):
         for _ in range(20 * len(numbers)):
             _, state = jax.block_until_ready(tx.update(grads, state, params, value=0.0))
 
-    return Step(run)
+    return Step(run, is_loop=True)
 
 
 def scanned(tx, shapes, dtype, seeds=None):
@@ -82,8 +83,8 @@ def scanned(tx, shapes, dtype, seeds=None):
         return jax.lax.scan(one, (params, state), grads)[0]
 
     if seeds is None:
-        params = gradients(shapes, dtype)
-        return _compiled(many, params, tx.init(params), [gradients(shapes, dtype, [200])])
+        params, grads = gradients(shapes, dtype), gradients(shapes, dtype, [200])
+        return _compiled(many, params, tx.init(params), [grads], is_loop=True)
 
     def batched(params, state, grads, value):
         def one(carry, grads):
@@ -92,7 +93,7 @@ def scanned(tx, shapes, dtype, seeds=None):
         return jax.lax.scan(one, (params, state), grads)[0]
 
     params, grads = gradients(shapes, dtype, [seeds]), gradients(shapes, dtype, [200, seeds])
-    return _compiled(batched, params, jax.vmap(tx.init)(params), [grads])
+    return _compiled(batched, params, jax.vmap(tx.init)(params), [grads], is_loop=True)
 
 
 def training(tx, shapes, dtype):

@@ -46,8 +46,9 @@ BURST = 1 if ON_CPU else 10
 COLUMNS = ["ms", "× optax", "State B", "Temporary B", "Compile s", "÷ optax's", "Of bandwidth"]
 
 
-def race(steps, rounds, burst):
-    """Each step's seconds in each round. It waits for the device after every `burst` steps."""
+def race(steps, rounds):
+    """Each step's seconds in each round. It waits for the device after each burst of steps."""
+    burst = 1 if steps[0].is_loop else BURST
     seconds, end = [[] for _ in steps], time.perf_counter() + LEAST_SECONDS
     while len(seconds[0]) < rounds or time.perf_counter() < end:
         for step, times in zip(steps, seconds, strict=True):
@@ -79,8 +80,7 @@ def measure(section, options, bandwidth):
             steps += [
                 torch_step(recipe.torch, shapes, is_compiled) for is_compiled in (False, True)
             ]
-        is_loop = section.startswith(("eager", "scan", "vmap"))  # of many steps already
-        seconds = race(steps, options.rounds, 1 if is_loop else BURST)
+        seconds = race(steps, options.rounds)
         ours, ms, ratios = steps[0], 1e3 * np.median(seconds, 1), np.median(seconds / seconds[0], 1)
         if steps[2:]:
             against_torch.append([name, ms[0], *ms[2:], *ratios[2:], steps[3].compile_seconds])
