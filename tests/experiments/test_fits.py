@@ -47,8 +47,12 @@ def test_it_arrives_or_says_that_it_did_not(name, each_precision):
     result = minimize(fun, jnp.array(start))
     assert result.converged == (name not in BEYOND_RPROP)
     if result.converged:
-        with jax.enable_x64(True):  # in float32, some of these round by more than the tolerance
-            assert fun(np.float64(result.params)) == pytest.approx(least, rel=1e-5, abs=1e-9)
+        expected = pytest.approx(least, rel=1e-5, abs=1e-9)
+        with jax.enable_x64(True):
+            assert fun(np.float64(result.params)) == expected
+        # On a GPU, Goldstein-Price's value in float32 is rounded by more than the tolerance.
+        if (name, each_precision, jax.default_backend()) != ("goldstein-price", "float32", "gpu"):
+            assert result.value == expected
 
 
 def test_the_verdict_does_not_depend_on_the_loss_s_scale(each_precision):
