@@ -122,6 +122,10 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-7):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=rtol, atol=atol), actual, expected)
 
 
+def on_the_cpu():
+    return jax.default_device(jax.devices("cpu")[0])
+
+
 @contextmanager
 def compilations():
     """Collects an item for each program that is compiled or fetched from the disk."""

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support import ALL, each, noise, options_of, steps
+from support import ALL, STORAGES, each, noise, on_the_cpu, options_of, steps
 
 from optax_rms import clip_by_global_norm, rmsprop, smorms3
 
@@ -15,7 +15,7 @@ UNGUARDED = {
         f"{storage}-{'inside' if inside else 'outside'}": rmsprop(
             0.01, eps=0.0, eps_in_sqrt=inside, centered=not inside, storage=storage
         )
-        for storage in ("full", "16bit", "8bit")
+        for storage in STORAGES
         for inside in (True, False)
     },
     "smorms3": smorms3(0.01, eps=0.0),
@@ -26,7 +26,7 @@ UNGUARDED = {
 def here_and_on_the_cpu(tx, least, most):
     """The steps for gradients whose scales run from 10**least to 10**most."""
     grads = np.float32((noise(60, 1024) + 0.5) * np.logspace(least, most, 1024))
-    with jax.default_device(jax.devices("cpu")[0]):
+    with on_the_cpu():
         expected = steps(tx, grads)
     return steps(tx, grads), expected
 

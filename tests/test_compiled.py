@@ -9,7 +9,7 @@ import optax
 import pytest
 from jax_steps import compile_step, update_and_apply
 from recipes import HEAVY
-from support import ALL, VARIANTS, compilations, each, options_of, tree
+from support import ALL, VARIANTS, compilations, each, on_the_cpu, options_of, tree
 
 from optax_rms import clip_by_global_norm, presets, rmsprop, rprop, smorms3
 
@@ -43,7 +43,7 @@ def bytes_per_parameter(tx, dtype):
     params = [jax.ShapeDtypeStruct(shape, dtype) for shape in SHAPES]
     size = sum(param.size for param in params)
     state = jax.eval_shape(tx.init, params)
-    with jax.default_device(jax.devices("cpu")[0]):
+    with on_the_cpu():
         compiled = compile_step(partial(update_and_apply, tx), params, state, params)
     temporary = compiled.memory_analysis().temp_size_in_bytes
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / size, temporary / size

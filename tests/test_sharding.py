@@ -12,7 +12,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, each, noise
+from support import assert_close, each, noise, on_the_cpu
 
 from optax_rms import (
     clip_by_global_norm,
@@ -76,7 +76,7 @@ def train(step, state, place):
 
 @cache
 def on_one_device(tx):
-    with jax.default_device(jax.devices("cpu")[0]):
+    with on_the_cpu():
         return jax.device_get(train(jax.jit(partial(step, tx)), tx.init(sample(0)), lambda x: x))
 
 

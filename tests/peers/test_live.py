@@ -8,7 +8,7 @@ import pytest
 import torch
 from frameworks import run, sample, torch_class
 from record_trajectory import record
-from support import assert_close, steps
+from support import assert_close, on_the_cpu, steps
 from test_presets import replay
 
 from optax_rms import presets
@@ -118,6 +118,6 @@ def test_a_keras_configuration_brings_its_schedule(schedule):
     config = keras.optimizers.RMSprop(schedule).get_config()
     actual = jax.jit(jax.vmap(keras_rate(config["learning_rate"])))(jnp.arange(50))
     # A GPU divides roughly, so that there Keras itself starts some cycles a step early.
-    with jax.default_device(jax.devices("cpu")[0]):
+    with on_the_cpu():
         assert_close(actual, np.array([schedule(count) for count in range(50)]))
     assert_close(steps(presets.keras_rmsprop(**config), [1, 1]), actual[:2] / np.sqrt([0.1, 0.19]))
