@@ -14,7 +14,8 @@ Three tactics avoid that, and `tests/test_compiled.py` watches over them.
 3. Each pass has its own copy of the settings, which XLA cannot tell to be equal. So each works out
    g + wd·w or g/√v for itself, in registers, and none is shared.
 
-A GPU makes every output in one pass, and would only pay to fetch what is hidden. So nothing is.
+Values are hidden on the CPU alone. A GPU makes every output in one pass, and would only pay to
+fetch them.
 """
 
 from collections.abc import Callable
@@ -46,7 +47,7 @@ def _hidden(value: R) -> R:
 
 
 def private_copies(value: R, count: int) -> list[R]:
-    """Copies that XLA cannot tell to be equal, and so will not share the arithmetic of."""
+    """Copies that XLA's CPU compiler cannot tell to be equal, so it shares no work between them."""
     return _hidden([value] * count)
 
 
