@@ -1,13 +1,14 @@
 """Rprop and RMSprop as optax gradient transformations."""
 
+from optax_rms import _old_paths as _old_paths
 from optax_rms import interop, presets
-from optax_rms._clipping import clip_by_global_norm
-from optax_rms._compensation import compensate_rounding
-from optax_rms._minimize import minimize
-from optax_rms._rmsprop import rmsprop, scale_by_rms, scale_by_stddev
-from optax_rms._rprop import rprop, scale_by_rprop
-from optax_rms._smorms3 import smorms3
-from optax_rms._state import read_state, step_sizes, write_state
+from optax_rms._minimize.api import minimize
+from optax_rms._optimizers.clipping import clip_by_global_norm
+from optax_rms._optimizers.compensation.api import compensate_rounding
+from optax_rms._optimizers.rmsprop.api import rmsprop, scale_by_rms, scale_by_stddev
+from optax_rms._optimizers.rprop.api import rprop, scale_by_rprop
+from optax_rms._optimizers.smorms3.api import smorms3
+from optax_rms._state.api import read_state, step_sizes, write_state
 
 __all__ = [
     "clip_by_global_norm",

@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 
 import jax
 import pytest
@@ -20,20 +19,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 gc.set_threshold(50_000)  # tracing makes many objects, and the default spends a while on them
-
-# These test what XLA, optax and the checkpoint libraries do with us, so they run on each version.
-VERSIONED = re.compile(
-    r"test_(clipping|compiled|docs|ecosystem)\.py|lowers|strict_promotion|each_way_to_end"
-    r"|derivatives_of|exactly|on_a_mesh.*(8bit|bounded)|in_shard_map.True|host_memory"
-    r"|opens_or_fails.*(chain|partition)|huge_gradient|does_not_cancel|zero_over_zero"
-    r"|meet_sharded.*8bit|axis_of_one"
-)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if VERSIONED.search(item.nodeid):
-            item.add_marker(pytest.mark.versioned)
 
 
 @pytest.fixture

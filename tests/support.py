@@ -152,3 +152,9 @@ _REFUSALS = {
 def assert_is_a_refusal(library, error):
     """Asserts that a library failed to restore a state because it has another layout."""
     assert re.search(_REFUSALS[library], str(error)), repr(error)
+
+
+each_variant = pytest.mark.parametrize("variant", VARIANTS)
+each_storage = pytest.mark.parametrize("storage", STORAGES)
+each_rprop_storage = pytest.mark.parametrize("storage", STORAGES[:2])
+versioned = pytest.mark.versioned

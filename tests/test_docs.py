@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import steps
+from support import steps, versioned
 
 import optax_rms
+
+pytestmark = versioned
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

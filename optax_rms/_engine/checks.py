@@ -4,6 +4,7 @@ They read structures, shapes and dtypes only, so they run while tracing and comp
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from textwrap import shorten
 
 import chex
 import jax
@@ -13,11 +14,11 @@ from jax import Array
 from jax.tree_util import KeyPath, keystr
 from jax.typing import DTypeLike
 
-from optax_rms._numerics import working_dtype
-from optax_rms._retired import Log8
-from optax_rms._storage import HOLDERS
-from optax_rms._storage.codec import Layout, unhold
-from optax_rms._types import Tree
+from optax_rms._base.numerics import working_dtype
+from optax_rms._base.trees import missing_and_extra, some
+from optax_rms._base.types import Tree
+from optax_rms._storage import WRAPPERS
+from optax_rms._storage.codec import Layout, unwrap
 
 _WAY_OUT = (
     "Use the state from this optimizer's init, or move another run's state over with "
@@ -67,14 +68,14 @@ def assert_array(
         )
 
 
-def assert_buffers(layouts: Mapping[str, Layout], held: Mapping[str, Tree]) -> Tree:
+def assert_buffers(layouts: Mapping[str, Layout], buffers: Mapping[str, Tree]) -> Tree:
     """Asserts that buffers are in their layouts and agree. Gives each leaf's working type."""
     trees = {}
     for name, layout in layouts.items():
-        holder = type(held[name]) if isinstance(held[name], (*HOLDERS, Log8)) else None
-        expected = layout.holder.__name__ if layout.holder else "in full storage"
-        assert_state(holder is layout.holder, f"State {name}", held[name], expected)
-        trees[name], phase = unhold(layout, held[name])
+        wrapper = type(buffers[name]) if isinstance(buffers[name], WRAPPERS) else None
+        expected = layout.wrapper.__name__ if layout.wrapper else "in full storage"
+        assert_state(wrapper is layout.wrapper, f"State {name}", buffers[name], expected)
+        trees[name], phase = unwrap(layout, buffers[name])
         if layout.dither:
             assert_array(f"{name}.dither", jnp.asarray(phase), (), [layout.dither])
 
@@ -96,18 +97,16 @@ def assert_same_leaves(name: str, tree: Tree, params: Tree, *, may_skip: bool = 
     structure: object = jax.tree.structure(params)
     if structure == jax.tree.structure(tree):
         return
-    found = dict(jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None))
-    expected = dict(jax.tree.leaves_with_path(params))
-
-    def is_skipped(path: KeyPath) -> bool:
-        return may_skip and any(found.get(path[:n], 0) is None for n in range(len(path) + 1))
-
-    extra = [keystr(p) for p, leaf in found.items() if leaf is not None and p not in expected]
-    missing = [keystr(p) for p in expected if found.get(p) is None and not is_skipped(p)]
+    given = dict(jax.tree.leaves_with_path(tree, is_leaf=lambda x: may_skip and x is None))
+    wanted = dict(jax.tree.leaves_with_path(params))
+    missing, extra = (some(map(keystr, paths)) for paths in missing_and_extra(given, wanted))
     message = f"{name} must have the structure of the parameters that init was given"
-    _require(not extra and not missing, f"{message}. Missing: {missing}. Extra: {extra}")
-    if not any(map(is_skipped, expected)):
-        chex.assert_trees_all_equal_structs(tree, params, custom_message=message)
+    _require(missing == extra == some([]), f"{message}. Missing: {missing}. Extra: {extra}")
+    _require(
+        len(jax.tree.leaves(tree)) < len(wanted),
+        f"{message}. The leaves are the same, but their containers are not: "
+        f"{shorten(str(jax.tree.structure(tree)), 300)} against {shorten(str(structure), 300)}",
+    )
 
 
 def assert_gradients(grads: Tree, like: Tree, weights: Tree) -> None:

@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike, DTypeLike
 
+from optax_rms._base.numerics import working_dtype
+from optax_rms._base.types import Tree
 from optax_rms._engine.leaf import compiled
-from optax_rms._numerics import working_dtype
-from optax_rms._storage.codec import Codec, Codes, Layout, V, as_dither, hold
-from optax_rms._types import Tree
+from optax_rms._storage.codec import Codec, Codes, Layout, V, as_dither, wrap
 
 
 def filled_like(param: Array, value: ArrayLike, dtype: DTypeLike) -> Array:
@@ -55,7 +55,7 @@ def create(
         codes = nearest_codes(codec, first(path, dtype))
         return filled_like(param, codes, codec.layout.codes or dtype)
 
-    return hold(
+    return wrap(
         codec.layout, jax.tree.map_with_path(start, params), first_phase(codec.layout, name)
     )
 
@@ -80,7 +80,7 @@ def _trainable_dtype(path: KeyPath, param: Array, layout: Layout) -> jnp.dtype:
             f"params{keystr(path)} has dtype {dtype}, which cannot be trained. "
             "Cast it to a float, or leave it out with optax.masked or optax.partition."
         )
-    if layout.holder and working_dtype(dtype) != jnp.float32:
+    if layout.wrapper and working_dtype(dtype) != jnp.float32:
         raise TypeError(
             f"params{keystr(path)} has dtype {dtype}, but compact storage is for float32 and "
             'narrower types. Cast it, or use storage="full".'

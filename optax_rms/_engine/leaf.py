@@ -2,7 +2,7 @@
 
 XLA's CPU compiler makes one pass over memory for each output. A value that two passes share is
 either repeated in both or written to a temporary, and a temporary triples the time of a step.
-Three tactics avoid that, and `tests/test_compiled.py` watches over them.
+Three tactics avoid that, and `tests/engine/test_compiled.py` watches over them.
 
 1. Each buffer is encoded and read back before the next formula runs. No later pass then needs an
    old value, so every buffer can be overwritten in place.
@@ -11,8 +11,8 @@ Three tactics avoid that, and `tests/test_compiled.py` watches over them.
    not one with two. Where the rule has no guard to choose by, the choice is a hidden True.
    Where it has, the old codes are multiplied by that True. Otherwise LLVM sees that they stay where
    they are and uses a masked store, which is slow on AVX2.
-3. Each pass has its own copy of the settings, which XLA cannot tell to be equal. So each works out
-   g + wd·w or g/√v for itself, in registers, and none is shared.
+3. Each pass has its own copy of the hyperparameters, which XLA cannot tell to be equal. So each
+   works out g + wd·w or g/√v for itself, in registers, and none is shared.
 
 Values are hidden on the CPU alone. A GPU makes every output in one pass, and would only pay to
 fetch them.
@@ -27,8 +27,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_rms._base.numerics import narrow
 from optax_rms._engine.rule import Buffer, H, Rule, S
-from optax_rms._numerics import narrow
 from optax_rms._storage.codec import Codes, Dither
 
 P = ParamSpec("P")
@@ -36,9 +36,9 @@ R = TypeVar("R")
 
 
 class Passes(NamedTuple, Generic[H]):
-    """The settings for each buffer and then for the update, and a True that XLA cannot see."""
+    """Hyperparameters for each buffer and then for the update, and a True that XLA cannot see."""
 
-    settings: list[H]
+    hyperparams: list[H]
     true: Array
 
 
@@ -51,9 +51,9 @@ def private_copies(value: R, count: int) -> list[R]:
     return _hidden([value] * count)
 
 
-def passes_for(rule: Rule[S, H], settings: H) -> Passes[H]:
-    """Copies of `settings` for `step`. Leaves that share settings can share these."""
-    copies = private_copies(settings, len(rule.buffers) + 1)
+def passes_for(rule: Rule[S, H], hyperparams: H) -> Passes[H]:
+    """Copies of `hyperparams` for `update_leaf`. Leaves with the same ones can share these."""
+    copies = private_copies(hyperparams, len(rule.buffers) + 1)
     return Passes(copies, _hidden(jnp.bool_(True)))
 
 
@@ -76,7 +76,7 @@ def compiled(static: int = 0) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
 
 @compiled(static=1)
-def step(
+def update_leaf(
     rule: Rule[S, H],
     grad: Array,
     weight: Array | None,
@@ -94,7 +94,7 @@ def step(
                 s = _with(s, buffer, buffer.codec.decode(old[buffer.name]))
 
         new: dict[str, Codes] = {}
-        for buffer, h in zip(rule.buffers, passes.settings, strict=False):
+        for buffer, h in zip(rule.buffers, passes.hyperparams, strict=False):
             g = rule.gradient(grad, s, h) if rule.gradient else grad
             for field, recurrence in zip(buffer.fields, buffer.recurrences, strict=True):
                 s = s._replace(**{field: recurrence(g, s, h)})
@@ -105,15 +105,15 @@ def step(
                 if rule.is_guarded:
                     is_good, before = jnp.isfinite(g), Codes(before * passes.true)
                 new[buffer.name] = Codes(jnp.where(is_good, codes, before))
-                stored = buffer.codec.decode(new[buffer.name])
-                if buffer.codec.layout.holder:
-                    stored = jax.tree.map(_with_slope_of, exact, stored)
-                s = _with(s, buffer, stored)
+                rounded = buffer.codec.decode(new[buffer.name])
+                if buffer.codec.layout.wrapper:
+                    rounded = jax.tree.map(_with_slope_of, exact, rounded)
+                s = _with(s, buffer, rounded)
 
-        h = passes.settings[-1]
+        h = passes.hyperparams[-1]
         g = rule.gradient(grad, s, h) if rule.gradient else grad
         update = rule.update(g, s, h)
-        if rule.is_guarded and not rule.passes_nan_on:
+        if rule.is_guarded:
             update += 0 * g  # a constant NaN would trip jax.debug_nans on good gradients
         return narrow(update, grad.dtype), new
 

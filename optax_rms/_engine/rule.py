@@ -1,8 +1,8 @@
 """What a rule is: an ordered list of recurrences, and an update that sees only the new values.
 
 Each formula takes the gradient `g`, a NamedTuple `s` of one leaf's values and a NamedTuple `h` of
-settings. A recurrence has the name of the field of `s` that it sets, and sees the new values of the
-recurrences before it. The field `weight`, if `s` has one, is the parameter.
+hyperparameters. A recurrence has the name of the field of `s` that it sets, and sees the new values
+of those before it. The field `weight`, if `s` has one, is the parameter.
 """
 
 from collections.abc import Callable
@@ -29,15 +29,15 @@ W = TypeVar("W")
 
 
 class Buffer(NamedTuple, Generic[S, H]):
-    """Recurrences whose values one codec keeps. Build it with `kept`, `packed` or `passing`."""
+    """Recurrences that share a codec. Build it with `stored`, `packed` or `intermediate`."""
 
     name: str  # of the state's field
     recurrences: tuple[Callable[[Array, S, H], object], ...]
     fields: tuple[str, ...]  # of `s`
-    codec: Codec[Any] | None  # `kept` ties its type to the recurrence's
+    codec: Codec[Any] | None  # `stored` ties its type to the recurrence's
 
 
-def kept(
+def stored(
     name: str, recurrence: Callable[[Array, S, H], V], codec: Codec[V], field: str | None = None
 ) -> Buffer[S, H]:
     """A value that the state keeps under `name`. `field` stands in for the recurrence's name."""
@@ -55,7 +55,7 @@ def packed(
     return Buffer(name, recurrences, first.fields + second.fields, codec)
 
 
-def passing(recurrence: Callable[[Array, S, H], Array]) -> Buffer[S, H]:
+def intermediate(recurrence: Callable[[Array, S, H], Array]) -> Buffer[S, H]:
     """A value that later formulas read, and that the state does not keep."""
     return Buffer("", (recurrence,), (recurrence.__name__,), None)
 
@@ -69,7 +69,6 @@ class Rule(NamedTuple, Generic[S, H]):
       update: The step, from the new values.
       gradient: What the other formulas get as `g`, if not the gradient as it came.
       is_guarded: Whether a gradient that is not finite leaves the state alone and gives NaN.
-      passes_nan_on: Whether `update` makes that NaN by itself, so that the engine need not.
     """
 
     values: type[S]
@@ -77,4 +76,3 @@ class Rule(NamedTuple, Generic[S, H]):
     update: Callable[[Array, S, H], Array]
     gradient: Callable[[Array, S, H], Array] | None = None
     is_guarded: bool = True
-    passes_nan_on: bool = False

@@ -1,13 +1,16 @@
 """A learning rate that may be a schedule, with the state that optax keeps for one."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from optax_rms._base.arguments import check_rate
+from optax_rms._base.trees import check_broadcasts
+from optax_rms._base.types import Rate, Tree
 from optax_rms._engine import checks
-from optax_rms._settings import check_rate
-from optax_rms._types import Rate
 
 RateState = optax.ScaleByScheduleState | optax.EmptyState
 
@@ -32,6 +35,13 @@ def current(rate: Rate, state: RateState) -> ArrayLike:
     value = rate(jnp.asarray(state.count))
     check_rate("The schedule's value", value)
     return value
+
+
+def check_shape(rate: ArrayLike | None, grads: Tree) -> None:
+    """Raises if a rate that is an array would change the shape of an update."""
+    if rate is not None and np.ndim(rate):
+        for path, grad in jax.tree.leaves_with_path(grads):
+            check_broadcasts("learning_rate", rate, path, grad.shape)
 
 
 def next_count(count: Array) -> Array:

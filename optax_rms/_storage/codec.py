@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_rms._types import Tree
+from optax_rms._base.types import Tree
 
 V = TypeVar("V")
 Codes = NewType("Codes", Array)
@@ -18,15 +18,15 @@ class Layout(NamedTuple):
     """How a state holds a buffer.
 
     Flax and Orbax restore by name and cast silently, and Equinox restores by position and dtype.
-    So no two layouts, of any format version, share a holder's first field or all their dtypes.
+    So no two layouts, of any format version, share a wrapper's first field or all their dtypes.
 
     Attributes:
-      holder: A NamedTuple of the tree of codes and any dither, or None for the bare tree.
+      wrapper: A NamedTuple of the tree of codes and any dither, or None for the bare tree.
       codes: The dtype of the codes, or None for the parameter's working dtype.
       dither: The dtype of the dither, or None if rounding is to the nearest code.
     """
 
-    holder: type[tuple] | None = None
+    wrapper: type[tuple] | None = None
     codes: str | None = None
     dither: str | None = None
 
@@ -51,18 +51,18 @@ def next_phase(phase: Array) -> Array:
     return phase + np.uint32(0x9E3779B9).view(phase.dtype)
 
 
-def hold(layout: Layout, codes: Tree, phase: Array | None) -> Tree:
-    """What a state holds for a tree of codes."""
-    if layout.holder is None:
+def wrap(layout: Layout, codes: Tree, phase: Array | None) -> Tree:
+    """Puts a tree of codes and its dither into the NamedTuple that a state keeps them in."""
+    if layout.wrapper is None:
         return codes
-    return layout.holder(*([codes] if phase is None else [codes, phase]))
+    return layout.wrapper(*([codes] if phase is None else [codes, phase]))
 
 
-def unhold(layout: Layout, held: Tree) -> tuple[Tree, Array | None]:
-    """The inverse of `hold`."""
-    if layout.holder is None:
-        return held, None
-    return held[0], held[1] if layout.dither else None
+def unwrap(layout: Layout, wrapped: Tree) -> tuple[Tree, Array | None]:
+    """Takes the tree of codes, and its dither if it has one, out of a state's buffer."""
+    if layout.wrapper is None:
+        return wrapped, None
+    return wrapped[0], wrapped[1] if layout.dither else None
 
 
 def to_bits(value: Array) -> Array:

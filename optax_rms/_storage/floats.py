@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from optax_rms._base.types import Tree
 from optax_rms._storage.codec import Codes, Dither, Layout, from_bits, round_off, to_bits
-from optax_rms._types import Tree
 
 
 class Signed16(NamedTuple):

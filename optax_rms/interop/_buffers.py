@@ -1,6 +1,6 @@
 """Our state from another framework's buffers, and its buffers from our state."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -10,13 +10,16 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from optax_rms import _rprop_state, _stages
-from optax_rms._paths import Place, place_of
-from optax_rms._rmsprop_step import ScaleByRmsWithCountState
-from optax_rms._types import Transformation, Tree
+from optax_rms._base.trees import place_of
+from optax_rms._base.types import Transformation, Tree
+from optax_rms._optimizers.rmsprop.state import ScaleByRmsWithCountState
+from optax_rms._optimizers.rprop import state as rprop_state
+from optax_rms._state import buffers as state_buffers
+from optax_rms._state.buffers import Fetch, Slot, holds_rate, read_slots
+from optax_rms._state.walk import our_stages
 from optax_rms.interop import _extras
-from optax_rms.interop._layout import Layout, Tensors
 from optax_rms.interop._optax import variance_from_moments
+from optax_rms.interop._param_map import ParamMap, Tensors
 
 Resumed: TypeAlias = tuple[Transformation, Tree]
 _PARTS = {"real": np.real, "imaginary": np.imag}  # as the PyTorch presets split a complex leaf
@@ -35,9 +38,9 @@ class _Share(NamedTuple):
     leaves: dict[int, Tree]
 
 
-def by_path(layout: Layout, values: Sequence[object]) -> Callable[[Tree], Tree]:
+def by_path(param_map: ParamMap, values: Sequence[object]) -> Callable[[Tree], Tree]:
     """A function from the parameters, or any part of them, to each leaf's value."""
-    value_at = {place_of(leaf.path): v for leaf, v in zip(layout.leaves, values, strict=True)}
+    value_at = {place_of(leaf.path): v for leaf, v in zip(param_map.leaves, values, strict=True)}
 
     def find(path: KeyPath, _: object) -> object:
         if place_of(path) not in value_at:
@@ -51,14 +54,14 @@ def by_path(layout: Layout, values: Sequence[object]) -> Callable[[Tree], Tree]:
 
 
 def resume(
-    layout: Layout, groups: Sequence[Group], saved: Mapping[str, Tensors], count: int
+    param_map: ParamMap, groups: Sequence[Group], saved: Mapping[str, Tensors], count: int
 ) -> Resumed:
     """The optimizer and its state, from each trained tensor's buffers under our names.
 
     A centered run gives `mean_square` and `mean`, and `sign` may be anything that has the sign.
     """
     label_of = {name: f"group{i}" for i, group in enumerate(groups) for name in group.names}
-    labels = layout.label(label_of, "frozen")
+    labels = param_map.label(label_of, "frozen")
     txs: Tree = {f"group{i}": group.tx for i, group in enumerate(groups)}
     if "frozen" in labels:
         txs["frozen"] = optax.set_to_zero()
@@ -68,20 +71,20 @@ def resume(
 
     @cache
     def moved(name: str, part: str) -> dict[int, np.ndarray]:
-        return layout.move({key: _tensor(saved[key], name, part) for key in saved})
+        return param_map.move({key: _tensor(saved[key], name, part) for key in saved})
 
-    def fetch(name: str, place: Place, _: tuple[int, ...]) -> np.ndarray:
-        index, part = int(place[1]), place[2] if place[2:] else "real"
-        return moved(name, part).pop(index)  # so that only one copy of the state is ever held
+    def fetch(slot: Slot) -> np.ndarray:
+        index, part = int(slot.place[1]), slot.place[2] if slot.place[2:] else "real"
+        return moved(slot.name, part).pop(index)  # so that only one copy of the state is ever held
 
     states = {
-        label: _state(layout, tx, members[label] * (label != "frozen"), fetch, count)
+        label: _state(param_map, tx, members[label] * (label != "frozen"), fetch, count)
         for label, tx in txs.items()
     }
     if len(txs) == 1:
         return groups[0].tx, states["group0"]
     inner: Tree = {label: optax.MaskedState(state) for label, state in states.items()}
-    partition: Tree = optax.partition(txs, by_path(layout, labels))
+    partition: Tree = optax.partition(txs, by_path(param_map, labels))
     return partition, optax.PartitionState(inner)
 
 
@@ -94,11 +97,11 @@ def _tensor(buffers: Tensors, name: str, part: str) -> np.ndarray:
 
     if name == "variance":
         return np.asarray(variance_from_moments(get("mean_square"), get("mean")))
-    return get("momentum" if name in _stages.MOMENTA else name)
+    return get(name)
 
 
 def _state(
-    layout: Layout, tx: Transformation, indices: list[int], fetch: _stages.Fetch, count: int
+    param_map: ParamMap, tx: Transformation, indices: list[int], fetch: Fetch, count: int
 ) -> Tree:
     """A group's state. `init` sees only scalars, so that no buffer is filled twice."""
 
@@ -116,19 +119,19 @@ def _state(
 
     def full_size(leaves: dict[int, Tree]) -> _Share:
         def struct(path: KeyPath, leaf: jax.Array) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(layout.leaves[int(place_of(path)[0])].shape, leaf.dtype)
+            return jax.ShapeDtypeStruct(param_map.leaves[int(place_of(path)[0])].shape, leaf.dtype)
 
         return _Share(jax.tree.map_with_path(struct, leaves))
 
     def among_all(leaves: dict[int, Tree]) -> Tree:
-        row = [optax.MaskedNode()] * len(layout.leaves)
+        row = [optax.MaskedNode()] * len(param_map.leaves)
         for index, leaf in leaves.items():
             row[index] = leaf
-        return jax.tree.unflatten(layout.structure, row)
+        return jax.tree.unflatten(param_map.structure, row)
 
-    dtypes = {i: jax.dtypes.canonicalize_dtype(layout.leaves[i].dtype) for i in indices}
+    dtypes = {i: jax.dtypes.canonicalize_dtype(param_map.leaves[i].dtype) for i in indices}
     scalars: Tree = _Share({i: np.zeros((), dtype) for i, dtype in dtypes.items()})
-    state = _stages.write(each_share(full_size, tx.init(scalars)), fetch)
+    state = state_buffers.write(each_share(full_size, tx.init(scalars)), fetch)
     return each_share(among_all, jax.block_until_ready(state))  # before the original steps on
 
 
@@ -136,31 +139,35 @@ class Exported(NamedTuple):
     """Our state as another framework's tensors."""
 
     buffers: dict[str, Tensors]  # for each tensor, by our names, with `mean_square` if centered
+    with_rate: set[str | None]  # the tensors whose momentum holds the rate
     steps: int | None  # if the state counts them
 
 
-def export(state: Tree, layout: Layout) -> Exported:
+def export(state: Tree, param_map: ParamMap) -> Exported:
     """The buffers of each tensor that `state` has any for."""
-    stages = _stages.find(state)
-    for stage in stages:
-        if isinstance(stage, ScaleByRmsWithCountState):
+    for stage in our_stages(state):
+        if isinstance(stage.node, ScaleByRmsWithCountState):
             raise ValueError("state has bias_correction, which the other framework's rule lacks.")
-        if isinstance(stage, _rprop_state.UndoingState | _rprop_state.ReturningState):
+        if isinstance(stage.node, rprop_state.UndoingState | rprop_state.ReturningState):
             raise ValueError(
                 "state is of an Rprop that takes moves back, which PyTorch's does not. To go on "
                 "without that, call convert_state(state, optax_rms.rprop(...).init(params)) first."
             )
-    index_of = {place_of(leaf.path): i for i, leaf in enumerate(layout.leaves) if leaf.is_trained}
+    index_of = {
+        place_of(leaf.path): i for i, leaf in enumerate(param_map.leaves) if leaf.is_trained
+    }
     leaves: dict[str, dict[int, np.ndarray]] = {}
-    for name, place, value in _stages.read_leaves(state):
+    with_rate: set[str | None] = set()
+    for (stage, name, place, _), value in read_slots(state):
         part = place[-1] if place not in index_of and place[-1:] and place[-1] in _PARTS else None
         index = index_of.get(place[:-1] if part else place)
-        if index is None or layout.leaves[index].shape != value.shape:
+        if index is None or param_map.leaves[index].shape != value.shape:
             raise ValueError(
                 f"state has a {name} of shape {value.shape} for {'/'.join(place)}, but to_params "
                 "makes no such leaf from the optimizer's parameters. Pass the to_params and the "
                 "optimizer of the model that was trained."
             )
+        with_rate |= param_map.leaves[index].sources if holds_rate(stage) else set()
         found = leaves.setdefault(name, {})
         if index in found and part != "imaginary":
             raise ValueError(
@@ -174,11 +181,16 @@ def export(state: Tree, layout: Layout) -> Exported:
         square = mean.real**2 + 1j * mean.imag**2 if np.iscomplexobj(variance) else abs(mean) ** 2
         leaves.setdefault("mean_square", {})[index] = variance + square
 
-    move_back, buffers = layout.inverse(), dict[str, Tensors]()
+    move_back, buffers = param_map.inverse(), dict[str, Tensors]()
     for name, found in leaves.items():
         tensors = move_back(found)
         covered, bare = (
-            {s for i in index_of.values() if (i in found) == has for s in layout.leaves[i].sources}
+            {
+                s
+                for i in index_of.values()
+                if (i in found) == has
+                for s in param_map.leaves[i].sources
+            }
             for has in (True, False)
         )
         for key in filter(None, covered):
@@ -191,15 +203,20 @@ def export(state: Tree, layout: Layout) -> Exported:
             f"state has the step counts {sorted(counts)}, and the optimizer takes one. "
             "Make them agree first with optax.tree.set(state, count=...)."
         )
-    return Exported(buffers, counts.pop() if counts else None)
+    return Exported(buffers, with_rate, counts.pop() if counts else None)
 
 
-def check_buffers(name: str, found: Tensors, needed: Sequence[str]) -> None:
+def check_buffers(name: str, exported: Exported, needed: Collection[str], holds_rate: bool) -> None:
     """Raises unless a tensor's exported buffers are those that the optimizer keeps."""
+    found = exported.buffers.get(name, {})
     if found.keys() != set(needed):
         raise ValueError(
-            f"For {name!r} the optimizer keeps {sorted(needed)}, but state has {sorted(found)}, "
-            "where trace is momentum that holds the rate and velocity is momentum that does not. "
+            f"For {name!r} the optimizer keeps {sorted(needed)}, but state has {sorted(found)}. "
             "Build the optimizer with the rule, centered and momentum that state was trained with, "
             "and freeze in it whatever was frozen."
+        )
+    if holds_rate != (name in exported.with_rate):
+        raise ValueError(
+            f"For {name!r} the optimizer's momentum is that of lr_in_momentum={holds_rate}, and "
+            "that of state is not. Build the optimizer with the rule that state was trained with."
         )

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
-from optax_rms import _stages
+from optax_rms._base.arguments import check_choice
+from optax_rms._base.trees import some
+from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._engine.creation import placed_like
-from optax_rms._paths import Place
-from optax_rms._settings import check_choice
-from optax_rms._types import Tree
+from optax_rms._state import buffers
+from optax_rms._state.buffers import Slot
+from optax_rms._state.walk import our_stages
 from optax_rms.interop import _extras, _format1, _optax
 
 Missing = Literal["error", "init"]
-_WORDS = {"trace": "momentum (lr_in_momentum=True)", "velocity": "momentum (lr_in_momentum=False)"}
 
 
 def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tree:
@@ -58,25 +59,26 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
     check_choice("missing", missing, get_args(Missing))
     state = _optax.as_ours(_format1.upgraded(state))
     for name, tree in {"state": state, "like": like}.items():
-        if not _stages.find(tree) and not any(_extras.extras(tree)):
+        if not our_stages(tree) and not any(_extras.extras(tree)):
             raise ValueError(
                 f"{name} is {describe(tree)}, which holds nothing to convert. "
                 "Build like as tx.init(params), for an optax_rms optimizer."
             )
-    unused: dict[tuple[str, Place], list[Array]] = defaultdict(list)
-    for name, place, value in _stages.read_leaves(state):
-        unused[name, place].append(value)
+    unused: dict[tuple[str, str], list[Array]] = defaultdict(list)
+    for slot, value in buffers.read_slots(state):
+        unused[slot.name, _label(slot)].append(value)
     lacking = []
 
-    def fetch(name: str, place: Place, shape: tuple[int, ...]) -> Array | None:
-        if not unused[name, place]:
-            lacking.append((name, place))
+    def fetch(slot: Slot) -> Array | None:
+        key = slot.name, _label(slot)
+        if not unused[key]:
+            lacking.append(key)
             return None
-        return _shaped(_label(name, place), unused[name, place].pop(0), shape)
+        return _shaped(key[1], unused[key].pop(0), slot.shape)
 
-    converted, carried = _stages.write(like, fetch), _extras.carry(state, like)
+    converted, carried = buffers.write(like, fetch), _extras.carry(state, like)
     dropped, absent = (
-        [*(_label(*key) for key in keys if key[0] != "origin"), *map(str, extras)]
+        [*(key[1] for key in keys if key[0] != "origin"), *map(str, extras)]
         for keys, extras in (
             ([key for key in unused if unused[key]], carried.dropped),
             (lacking, carried.missing),
@@ -85,8 +87,8 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
     if dropped:
         has_clock = any(extra.is_clock for extra in carried.dropped)
         raise ValueError(
-            f"like has no place for {_some(dropped)}"
-            + (f", and has {_some(absent)} instead. " if absent else ". ")
+            f"like has no place for {some(dropped)}"
+            + (f", and has {some(absent)} instead. " if absent else ". ")
             + "Build like from the same parameters, with the same rule, centered, momentum, "
             "lr_in_momentum and bias_correction and the same other stages. To leave something "
             "behind on purpose, use write_state(like, ...) with what you keep of read_state(state)."
@@ -94,7 +96,7 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
         )
     if absent and missing == "error":
         raise ValueError(
-            f"state has nothing for {_some(absent)}. Build like from the parameters and options "
+            f"state has nothing for {some(absent)}. Build like from the parameters and options "
             'that were being trained with, or pass missing="init" to start these afresh.'
         )
 
@@ -107,13 +109,9 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
     return jax.tree.map_with_path(extra, converted)
 
 
-def _label(name: str, place: Place) -> str:
-    return f"the {_WORDS.get(name, name)} of {'/'.join(place) or 'params'}"
-
-
-def _some(labels: list[str]) -> str:
-    more = f" and {len(labels) - 12} more" if len(labels) > 12 else ""
-    return ", ".join(labels[:12]) + more
+def _label(slot: Slot) -> str:
+    kind = f" (lr_in_momentum={buffers.holds_rate(slot.stage)})" * (slot.name == "momentum")
+    return f"the {slot.name}{kind} of {'/'.join(slot.place) or 'params'}"
 
 
 def _shaped(label: str, value: Array, shape: tuple[int, ...]) -> Array:

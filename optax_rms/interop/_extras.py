@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import GetAttrKey, KeyPath, SequenceKey, keystr
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
-from optax_rms import _stages
-from optax_rms._paths import Place, place_of
+from optax_rms._base.trees import Place, place_of
+from optax_rms._base.types import Tree
+from optax_rms._state import buffers
+from optax_rms._state.walk import Stage, nesting_fields, stages
 from optax_rms._storage import codec_of
-from optax_rms._types import Tree
 
 # Stages whose count is the number of steps that the run has taken, for a schedule to read.
 _CLOCKS = (
@@ -49,63 +50,38 @@ class Extra(NamedTuple):
         return f"{self.field} of {self.stage or 'the tree'} at state{keystr(self.path)}"
 
 
-def _is_optax_state(node: Tree) -> bool:
-    name = type(node).__name__
-    is_in_a_buffer = name in ("MaskedNode", "SplitRealAndImaginaryArrays", "Signed16")
-    is_optax = type(node).__module__.startswith("optax") and hasattr(node, "_fields")
-    return is_optax and not is_in_a_buffer
-
-
-def extras(state: Tree, at: KeyPath = ()) -> Iterator[Extra]:
+def extras(state: Tree) -> list[Extra]:
     """Every leaf of `state` that is not in a buffer of our rules."""
-
-    def is_unit(node: Tree) -> bool:
-        return hasattr(node, "_fields") or _stages.has_our_trace(node)
-
-    for path, node in jax.tree.leaves_with_path(state, is_leaf=is_unit):
-        here = at + path
-        if _stages.has_our_trace(node):
-            yield from extras(list(node[:2]), here)
-            yield from _of_our_stage(node[2], (*here, SequenceKey(2)))
-        elif _stages.is_stage(node):
-            yield from _of_our_stage(node, here)
-        elif isinstance(node, optax.MaskedState):
-            inner = list(extras(node.inner_state, (*here, GetAttrKey("inner_state"))))
-            scope = _parameters(node.inner_state, inner)
-            yield from (extra._replace(scope=extra.scope or scope) for extra in inner)
-        elif not is_unit(node):
-            yield Extra("", "leaf", place_of(here), here, frozenset(), node)
-        else:
-            for field, held in node._asdict().items():
-                if any(map(_is_optax_state, jax.tree.leaves(held, is_leaf=_is_optax_state))):
-                    yield from extras(held, (*here, GetAttrKey(field)))
-                else:
-                    yield from _leaves(type(node).__name__, field, held, here)
+    found, scopes = [], defaultdict[KeyPath, set[Place]](set)
+    for stage in stages(state):
+        own = list(_of_stage(stage))
+        places = {extra.place for extra in own if extra.place and extra.stage not in _CLOCKS}
+        if stage.is_ours:
+            places = {place_of(p) for p, _ in jax.tree.leaves_with_path(buffers.shapes(stage))}
+        masks = [
+            outer.path for outer in stage.wrappers if isinstance(outer.node, optax.MaskedState)
+        ]
+        for mask in masks:
+            scopes[mask] |= places
+        found += [(extra, masks) for extra in own]
+    return [e._replace(scope=frozenset(scopes[masks[-1]])) if masks else e for e, masks in found]
 
 
-def _leaves(stage: str, field: str, held: Tree, at: KeyPath) -> Iterator[Extra]:
-    for path, leaf in jax.tree.leaves_with_path(held):
-        yield Extra(
-            stage, field, place_of(path), (*at, GetAttrKey(field), *path), frozenset(), leaf
-        )
-
-
-def _of_our_stage(stage: Tree, at: KeyPath) -> Iterator[Extra]:
-    for field, held in stage._asdict().items():
-        if field == "count":
-            yield from _leaves(_BIAS_CORRECTION, field, held, at)
-        elif field == "last_value":
-            yield from _leaves("Rprop", field, held, at)
-        elif codec_of(held).layout.dither:
-            owner = f"{field} in {type(held).__name__}"
-            yield from _leaves(owner, "dither", held.dither, (*at, GetAttrKey(field)))
-
-
-def _parameters(state: Tree, inner: list[Extra]) -> frozenset[Place]:
-    places = {extra.place for extra in inner if extra.place and extra.stage not in _CLOCKS}
-    for stage in _stages.find(state):
-        places |= {place_of(path) for path, _ in jax.tree.leaves_with_path(_stages.shapes(stage))}
-    return frozenset(places)
+def _of_stage(stage: Stage) -> Iterator[Extra]:
+    node, nesting = stage.node, nesting_fields(stage)
+    if not hasattr(node, "_fields"):
+        yield Extra("", "leaf", place_of(stage.path), stage.path, frozenset(), node)
+        return
+    for field, value in node._asdict().items():
+        owner, at = type(node).__name__, (*stage.path, GetAttrKey(field))
+        if stage.is_ours and codec_of(value).layout.dither:
+            owner, at = f"{field} in {type(value).__name__}", (*at, GetAttrKey("dither"))
+            field, value = "dither", value.dither
+        elif field in nesting or (stage.is_ours and field not in ("count", "last_value")):
+            continue
+        for path, leaf in jax.tree.leaves_with_path(value):
+            owner = "Rprop" if buffers.is_rprop(stage) else owner
+            yield Extra(owner, field, place_of(path), (*at, *path), frozenset(), leaf)
 
 
 class Carried(NamedTuple):

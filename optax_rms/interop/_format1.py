@@ -3,19 +3,44 @@
 Only Rprop's state and the 8-bit mean square differ from format 2.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optax_rms import _rprop_state, _stages
+from optax_rms._base.numerics import working_dtype
+from optax_rms._base.trees import place_of
+from optax_rms._base.types import Tree
 from optax_rms._engine.creation import filled_like
-from optax_rms._numerics import working_dtype
-from optax_rms._paths import place_of
-from optax_rms._retired import Log8, RpropState, Steps16
-from optax_rms._rules.rprop import Shrink
+from optax_rms._optimizers.rprop import state as rprop_state
+from optax_rms._optimizers.rprop.formulas import Shrink
+from optax_rms._state import buffers
 from optax_rms._storage.codec import from_bits, to_bits
 from optax_rms._storage.floats import Grid8
-from optax_rms._types import Tree
+
+
+class RpropState(NamedTuple):
+    """Rprop's state in format 1."""
+
+    signed_steps: Tree
+    shrink: Array
+    last_value: Array
+
+
+class Steps16(NamedTuple):
+    """Rprop's 16-bit step sizes in format 1."""
+
+    steps16: Tree
+    bounds: Array
+
+
+class Log8(NamedTuple):
+    """An 8-bit mean square in format 1."""
+
+    log8: Tree
+    dither: Array
+    peak: Array
 
 
 def saved_layout(like: Tree, version: int) -> Tree:
@@ -46,9 +71,9 @@ def saved_layout(like: Tree, version: int) -> Tree:
             return Log8(
                 node.grid8, _like(node.dither, "uint32", ()), _like(node.dither, "f4", peaks)
             )
-        if not isinstance(node, _rprop_state.State):
+        if not isinstance(node, rprop_state.State):
             return node
-        steps = _rprop_state.size_codes(node)
+        steps = rprop_state.shapes(node)
         if steps is not node.step_sizes:
             codes = jax.tree.map(lambda leaf: _like(leaf, "uint16"), steps)
             steps = Steps16(codes, _like(node.last_value, "f4", (2,)))
@@ -56,7 +81,7 @@ def saved_layout(like: Tree, version: int) -> Tree:
 
     if version == 2:
         return like
-    return jax.tree.map(older, like, is_leaf=lambda n: isinstance(n, Grid8 | _rprop_state.State))
+    return jax.tree.map(older, like, is_leaf=lambda n: isinstance(n, Grid8 | rprop_state.State))
 
 
 def _like(box: Tree, dtype: str | None, more_axes: tuple[int, ...] = ()) -> Tree:
@@ -93,11 +118,11 @@ def upgraded(state: Tree) -> Tree:
     return jax.tree.map(newer, state, is_leaf=lambda node: isinstance(node, RpropState | Log8))
 
 
-def _log8(held: Tree) -> Tree:
+def _log8(wrapped: Tree) -> Tree:
     """A code is a depth under the power of two above its leaf's peak: 6 to an octave, later 1."""
     (leaves, structure), (peaks,), octave = (
-        jax.tree.flatten(held.log8),
-        jax.tree.leaves(held.peak),
+        jax.tree.flatten(wrapped.log8),
+        jax.tree.leaves(wrapped.peak),
         2**23,
     )
     values = []
@@ -110,12 +135,12 @@ def _log8(held: Tree) -> Tree:
 
 def _rprop(state: Tree) -> Tree:
     """A word has a size and two flags. `negative` with `unsigned` marks a shrinking put off."""
-    held, (shrink,) = state.signed_steps, jax.tree.leaves(state.shrink)
-    words = held.steps16 if isinstance(held, Steps16) else held
+    wrapped, (shrink,) = state.signed_steps, jax.tree.leaves(state.shrink)
+    words = wrapped.steps16 if isinstance(wrapped, Steps16) else wrapped
     values = {}
     for path, word in jax.tree.leaves_with_path(words):
-        if isinstance(held, Steps16):  # 14 bits count down from the upper bound to the lower
-            (low, high), bits = to_bits(*jax.tree.leaves(held.bounds)), word.astype(jnp.int32)
+        if isinstance(wrapped, Steps16):  # 14 bits count down from the upper bound to the lower
+            (low, high), bits = to_bits(*jax.tree.leaves(wrapped.bounds)), word.astype(jnp.int32)
             places = 32 - jax.lax.clz((high - low) // (2**14 - 1))
             size = from_bits(jnp.maximum(high - ((bits >> 2) << places), low))
             negative = (bits & 2) == 2
@@ -125,10 +150,10 @@ def _rprop(state: Tree) -> Tree:
         unsigned, shrunk = (bits & 1) == 1, Shrink(*shrink.astype(size.dtype)).applied_to(size)
         values["step_size", place_of(path)] = jnp.where(unsigned & negative, shrunk, size)
         values["sign", place_of(path)] = jnp.where(unsigned, 0, jnp.where(negative, -1, 1))
-    return plain_rprop(words, state.last_value, lambda name, place, _: values[name, place])
+    return plain_rprop(words, state.last_value, lambda slot: values[slot.name, slot.place])
 
 
-def plain_rprop(like: Tree, last_value: Array, fetch: _stages.Fetch) -> Tree:
+def plain_rprop(like: Tree, last_value: Array, fetch: buffers.Fetch) -> Tree:
     """Rprop's state in full storage, with the shapes of `like` and the values from `fetch`."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), working_dtype(x)), like)
-    return _stages.write(_rprop_state.StepsState(shapes, shapes, last_value), fetch)
+    return buffers.write(rprop_state.ForwardState(shapes, shapes, last_value), fetch)

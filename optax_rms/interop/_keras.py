@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_rms import presets
-from optax_rms._types import Rate, Tree
+from optax_rms._base.types import Rate, Tree
 from optax_rms.interop._buffers import Group, Resumed, by_path, check_buffers, export, resume
-from optax_rms.interop._layout import Layout, Names, ToParams
+from optax_rms.interop._param_map import Names, ParamMap, ToParams
 from optax_rms.presets._keras_schedules import SCHEDULES, KerasRate
 
 _LISTS = {"mean_square": "_velocities", "momentum": "_momentums", "mean": "_average_gradients"}
@@ -57,8 +57,8 @@ def from_keras(
                 "gradient. Remove that, and do the same after optax.apply_updates, "
                 "for example with optax.projections."
             )
-    layout = _layout(optimizer, to_params)
-    sources = [leaf.sources for leaf in layout.leaves if leaf.is_trained]
+    param_map = _param_map(optimizer, to_params)
+    sources = [leaf.sources for leaf in param_map.leaves if leaf.is_trained]
     if optimizer.clipnorm and (len(sources) != len(trained) or any(len(s) > 1 for s in sources)):
         raise ValueError(
             f"clipnorm={optimizer.clipnorm} clips each variable by its own norm, but to_params "
@@ -70,17 +70,20 @@ def from_keras(
     }
     mask = None
     if optimizer.weight_decay and not all(decays.values()):
-        mask = by_path(layout, layout.label(decays, False))
+        mask = by_path(param_map, param_map.label(decays, False))
 
     with warnings.catch_warnings(action="ignore"):  # that a lambda is not safe to save
         settings = optimizer.get_config()
     rate = _rate(optimizer, settings["learning_rate"]) if learning_rate is None else learning_rate
     tx = presets.keras_rmsprop(**settings | {"learning_rate": rate}, weight_decay_mask=mask)
     saved = {
-        path: {name: np.asarray(held[index].numpy()) for name, held in _lists(optimizer).items()}
+        path: {
+            name: np.asarray(variables[index].numpy())
+            for name, variables in _lists(optimizer).items()
+        }
         for path, index in trained.items()
     }
-    return resume(layout, [Group(list(saved), tx)], saved, int(optimizer.iterations.numpy()))
+    return resume(param_map, [Group(list(saved), tx)], saved, int(optimizer.iterations.numpy()))
 
 
 def to_keras(state: Tree, to_params: ToParams, optimizer: Any) -> None:
@@ -105,18 +108,18 @@ def to_keras(state: Tree, to_params: ToParams, optimizer: Any) -> None:
       0.10
     """
     trained = _trained(optimizer)
-    buffers, count = export(state, _layout(optimizer, to_params))
-    lists = {name.replace("momentum", "trace"): held for name, held in _lists(optimizer).items()}
+    exported = export(state, _param_map(optimizer, to_params))
+    lists, count = _lists(optimizer), exported.steps
     for path in trained:
-        check_buffers(path, buffers.get(path, {}), list(lists))
+        check_buffers(path, exported, lists, holds_rate="momentum" in lists)
     if count is None and _is_schedule(optimizer._learning_rate):
         raise ValueError(
             "The optimizer has a schedule, but state has no step count to resume it at. Convert "
             "state to an optimizer with a schedule, then call optax.tree.set(state, count=...)."
         )
     for path, index in trained.items():
-        for name, held in lists.items():
-            held[index].assign(buffers[path][name].astype(held[index].dtype))
+        for name, variables in lists.items():
+            variables[index].assign(exported.buffers[path][name].astype(variables[index].dtype))
     if count is not None:
         optimizer._iterations.assign(count * (optimizer.gradient_accumulation_steps or 1))
 
@@ -143,15 +146,17 @@ def _trained(optimizer: Any) -> dict[str, int]:
     return {v.path: index for index, v in enumerate(variables) if v.trainable}
 
 
-def _layout(optimizer: Any, to_params: ToParams) -> Layout:
+def _param_map(optimizer: Any, to_params: ToParams) -> ParamMap:
     variables = optimizer._trainable_variables
     trained = {v.path: jax.ShapeDtypeStruct(v.shape, v.dtype) for v in variables if v.trainable}
     frozen = {v.path: tuple(v.shape) for v in variables if not v.trainable}
-    return Layout(to_params, Names(trained, frozen, {}, lambda _: None))
+    return ParamMap(to_params, Names(trained, frozen, {}, lambda _: None))
 
 
 def _lists(optimizer: Any) -> dict[str, Any]:
-    return {name: held for name, key in _LISTS.items() if (held := getattr(optimizer, key))}
+    return {
+        name: variables for name, key in _LISTS.items() if (variables := getattr(optimizer, key))
+    }
 
 
 def _is_schedule(rate: object) -> bool:

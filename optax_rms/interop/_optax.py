@@ -6,12 +6,12 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from optax_rms._base.numerics import abs_sq, largest_square, widen
+from optax_rms._base.trees import place_of
+from optax_rms._base.types import Tree
 from optax_rms._engine.leaf import compiled
-from optax_rms._numerics import abs_sq, largest_square, widen
-from optax_rms._paths import place_of
-from optax_rms._rmsprop_step import ScaleByVarianceState
-from optax_rms._rprop_state import UNKNOWN_LOSS
-from optax_rms._types import Tree
+from optax_rms._optimizers.rmsprop.state import ScaleByVarianceState
+from optax_rms._optimizers.rprop.state import UNKNOWN_LOSS
 from optax_rms.interop._format1 import plain_rprop
 
 _THEIRS = (optax.ScaleByRStdDevState, optax.ScaleByRpropState)
@@ -40,6 +40,6 @@ def as_ours(state: Tree) -> Tree:
             for path, leaf in jax.tree.leaves_with_path(tree)
         }
         unknown = jnp.float32(UNKNOWN_LOSS)
-        return plain_rprop(node.step_sizes, unknown, lambda name, place, _: values[name, place])
+        return plain_rprop(node.step_sizes, unknown, lambda slot: values[slot.name, slot.place])
 
     return jax.tree.map(ours, state, is_leaf=lambda node: isinstance(node, _THEIRS))

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_rms._settings import NON_NEGATIVE, Range, check_number, check_rate, is_off
-from optax_rms._types import Rate, Scalar
+from optax_rms._base.arguments import NON_NEGATIVE, Range, check_number, check_rate, is_off
+from optax_rms._base.types import Rate, Scalar
 
 SHARE = Range("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
 

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from optax_rms._clipping import Limits
-from optax_rms._rmsprop_step import Settings, build
-from optax_rms._settings import LIMIT, Range, is_off
+from optax_rms._base.arguments import LIMIT, Range, is_off
+from optax_rms._base.types import Scalar, Transformation, Tree
+from optax_rms._optimizers.clipping import Limits
+from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
-from optax_rms._types import Scalar, Transformation, Tree
 from optax_rms.presets._arguments import SHARE, number, optional, refuse
 from optax_rms.presets._keras_schedules import KerasRate, keras_rate
 
@@ -98,7 +98,7 @@ def keras_rmsprop(
     limits = {"clipvalue": clipvalue, "clipnorm": clipnorm, "global_clipnorm": global_clipnorm}
     if sum(limit is not None for limit in limits.values()) > 1:
         raise ValueError(f"Keras allows one clipping option at most, got {limits}. Keep one.")
-    settings = Settings(
+    options = Options(
         decay=number("rho", rho, SHARE),
         eps=number("epsilon", epsilon),
         centered=centered,
@@ -107,7 +107,7 @@ def keras_rmsprop(
         clipping=_clipping(LIMIT, **limits),
         storage=storage,
     )
-    return build(settings, keras_rate(learning_rate), weight_decay_mask)
+    return build(options, keras_rate(learning_rate), weight_decay_mask)
 
 
 def legacy_keras_rmsprop(
@@ -170,7 +170,7 @@ def legacy_keras_rmsprop(
             return (rate(count) if callable(rate) else rate) / (1 + decay * count.astype(float))
 
     limits = {"clipvalue": clipvalue, "clipnorm": clipnorm, "global_clipnorm": global_clipnorm}
-    settings = Settings(
+    options = Options(
         decay=number("rho", rho, SHARE),
         eps=1e-7 if eps is None else eps,
         eps_in_sqrt=buffered is not None and buffered > 0,
@@ -179,4 +179,4 @@ def legacy_keras_rmsprop(
         clipping=_clipping(Range("above 0", lambda x: x > 0), **limits),
         storage=storage,
     )
-    return build(settings, rate if is_off(decay) else decayed)
+    return build(options, rate if is_off(decay) else decayed)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optax_rms._types import Rate
+from optax_rms._base.types import Rate
 from optax_rms.presets._arguments import rate
 
 KerasRate: TypeAlias = Rate | Callable[[], float] | Mapping[str, Any]

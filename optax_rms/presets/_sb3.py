@@ -1,8 +1,8 @@
 """Stable-Baselines3's `RMSpropTFLike`."""
 
-from optax_rms._rmsprop_step import Settings, build
+from optax_rms._base.types import Rate, Scalar, Transformation, Tree
+from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
-from optax_rms._types import Rate, Scalar, Transformation, Tree
 from optax_rms.presets._arguments import SHARE, number, optional, rate
 
 
@@ -44,7 +44,7 @@ def sb3_rmsprop(
       >>> print(f"{tx.update(1.0, tx.init(0.0))[0]:.4f}")
       -0.0007
     """
-    settings = Settings(
+    options = Options(
         decay=number("alpha", alpha, SHARE),
         eps=number("eps", eps),
         initial_scale=1.0,
@@ -55,4 +55,4 @@ def sb3_rmsprop(
         decoupled_decay=False,
         storage=storage,
     )
-    return build(settings, rate("lr", lr), weight_decay_mask)
+    return build(options, rate("lr", lr), weight_decay_mask)

@@ -1,8 +1,8 @@
 """TensorFlow 1's RMSprop."""
 
-from optax_rms._rmsprop_step import Settings, build
+from optax_rms._base.types import Rate, Scalar, Transformation
+from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
-from optax_rms._types import Rate, Scalar, Transformation
 from optax_rms.presets._arguments import SHARE, number, optional, rate
 
 
@@ -42,7 +42,7 @@ def tf1_rmsprop(
       >>> print(f"{tx.update(1.0, tx.init(0.0))[0]:.4f}")
       -0.1000
     """
-    settings = Settings(
+    options = Options(
         decay=number("decay", decay, SHARE),
         eps=number("epsilon", epsilon),
         initial_scale=1.0,
@@ -50,4 +50,4 @@ def tf1_rmsprop(
         momentum=optional("momentum", momentum),
         storage=storage,
     )
-    return build(settings, rate("learning_rate", learning_rate))
+    return build(options, rate("learning_rate", learning_rate))

@@ -1,8 +1,8 @@
 """timm's `RMSpropTF`."""
 
-from optax_rms._rmsprop_step import Settings, build
+from optax_rms._base.types import Rate, Scalar, Transformation, Tree
+from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
-from optax_rms._types import Rate, Scalar, Transformation, Tree
 from optax_rms.presets._arguments import SHARE, number, optional, rate, refuse
 
 
@@ -54,7 +54,7 @@ def timm_rmsprop(
       >>> print(f"{tx.update(1.0, tx.init(2.0), 2.0)[0]:.4f}")
       -0.2000
     """
-    settings = Settings(
+    options = Options(
         decay=number("alpha", alpha, SHARE),
         eps=number("eps", eps),
         initial_scale=1.0,
@@ -65,18 +65,18 @@ def timm_rmsprop(
         decoupled_decay=decoupled_decay,
         storage=storage,
     )
-    if decoupled_decay and settings.weight_decay is not None:
+    if decoupled_decay and options.weight_decay is not None:
         refuse(
             "corrected_weight_decay",
             corrected_weight_decay,
             "in place of weight_decay chain "
             "optax.add_decayed_weights(lambda t: -wd * lr(t) ** 2 / max_lr) after this preset",
         )
-    if settings.momentum is not None:
+    if options.momentum is not None:
         refuse(
             "caution",
             caution,
             "chain after this preset an optax.GradientTransformationExtraArgs that is given the "
             "gradients, zeroes each uphill update and rescales the rest",
         )
-    return build(settings, rate("lr", lr), weight_decay_mask)
+    return build(options, rate("lr", lr), weight_decay_mask)

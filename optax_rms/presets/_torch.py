@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_rms import _rprop_settings, _rprop_step
-from optax_rms._rmsprop_step import Settings, build
-from optax_rms._settings import NON_NEGATIVE, check_number, known
-from optax_rms._storage import StepStorage, Storage
-from optax_rms._types import Rate, Scalar, Transformation, Tree
+from optax_rms._base.arguments import NON_NEGATIVE, check_number, concrete_or_none
+from optax_rms._base.types import Rate, Scalar, Transformation, Tree
+from optax_rms._optimizers.rmsprop.transform import Options, build
+from optax_rms._optimizers.rprop import options as rprop_options
+from optax_rms._optimizers.rprop import transform as rprop_transform
+from optax_rms._storage import RpropStorage, Storage
 from optax_rms.presets._arguments import SHARE, number, optional, plain, rate
 
 
@@ -77,7 +78,7 @@ def torch_rmsprop(
       >>> print(f"{tx.update(2.0, tx.init(0.0))[0]:.4f}")
       -0.1000
     """
-    settings = Settings(
+    options = Options(
         decay=number("alpha", alpha, SHARE),
         eps=number("eps", eps),
         eps_in_sqrt=False,
@@ -89,7 +90,16 @@ def torch_rmsprop(
         maximize=maximize,
         storage=storage,
     )
-    return _on_real_pairs(build(settings, rate("lr", lr), weight_decay_mask))
+    return _on_real_pairs(build(options, rate("lr", lr), weight_decay_mask))
+
+
+def _descent(g: jax.Array, *_: object) -> jax.Array:
+    """The gradient as PyTorch's Rprop sees it, for which the sign of NaN is 0."""
+    return jnp.where(jnp.isnan(g), 0, g)
+
+
+def _ascent(g: jax.Array, *_: object) -> jax.Array:
+    return _descent(-g)
 
 
 def torch_rprop(
@@ -101,7 +111,7 @@ def torch_rprop(
     foreach: bool | None = None,
     maximize: bool = False,
     differentiable: bool = False,
-    storage: StepStorage = "full",
+    storage: RpropStorage = "full",
 ) -> Transformation:
     """`torch.optim.Rprop`: iRprop− from Δ = clip(lr, Δmin, Δmax). A complex number is two reals.
 
@@ -132,9 +142,9 @@ def torch_rprop(
     first, (low, high) = plain(lr), step_sizes
     if not callable(first):  # Rprop's own check explains why a schedule will not do
         check_number("lr", first, NON_NEGATIVE, may_be_rounded=True)
-        is_traced = any(known(size) is None for size in (first, low, high))
+        is_traced = any(concrete_or_none(size) is None for size in (first, low, high))
         first = jnp.clip(first, low, high) if is_traced else min(max(float(first), low), high)
-    sizes = _rprop_settings.StepSizes(first, *etas, low, high)
-    gradient: _rprop_settings.Gradient = "torch, maximized" if maximize else "torch"
-    settings = _rprop_settings.Settings(sizes, "irprop-", storage, gradient=gradient)
-    return _on_real_pairs(_rprop_step.build(settings))
+    sizes = rprop_options.StepSizes(first, *etas, low, high)
+    gradient = _ascent if maximize else _descent
+    options = rprop_options.Options(sizes, "irprop-", storage, gradient=gradient)
+    return _on_real_pairs(rprop_transform.build(options))

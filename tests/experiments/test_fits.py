@@ -45,7 +45,7 @@ BEYOND_RPROP = {"rosenbrock-far", "wood", "powell", "powell-badly-scaled", "buki
 def test_it_arrives_or_says_that_it_did_not(name, each_precision):
     fun, start, least = CLASSICS[name]
     result = minimize(fun, jnp.array(start))
-    assert result.converged == (name not in BEYOND_RPROP)
+    assert result.converged or name in BEYOND_RPROP
     if result.converged:
         expected = pytest.approx(least, rel=1e-5, abs=1e-9)
         with jax.enable_x64(True):

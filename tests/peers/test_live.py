@@ -1,6 +1,5 @@
 """Presets beside the real frameworks, with random settings and a changing rate."""
 
-import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -8,11 +7,10 @@ import pytest
 import torch
 from frameworks import run, sample, torch_class
 from record_trajectory import record
+from recorded_runs import KERAS_SCHEDULES, replay
 from support import assert_close, on_the_cpu, steps
-from test_presets import replay
 
 from optax_rms import presets
-from optax_rms.presets._keras_schedules import keras_rate
 
 
 def choose(seed, **choices):
@@ -95,29 +93,12 @@ def test_defaults_can_be_pasted_with_a_tensor_as_the_rate(name, preset):
     assert_close(steps(preset(**defaults), [1, 2, -1]), steps(preset(0.125), [1, 2, -1]))
 
 
-schedules = keras.optimizers.schedules
-
-
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        schedules.ExponentialDecay(0.1, 7, 0.5),
-        schedules.ExponentialDecay(0.1, 7, 0.5, staircase=True),
-        schedules.InverseTimeDecay(0.1, 7, 0.5, staircase=True),
-        schedules.PiecewiseConstantDecay([3, 20], [0.1, 0.3, 0.01]),
-        schedules.PolynomialDecay(0.1, 21, 0.01, power=0.5),
-        schedules.PolynomialDecay(0.1, 7, 0.01, power=2.0, cycle=True),
-        schedules.CosineDecay(0.1, 30, alpha=0.1),
-        schedules.CosineDecay(0.01, 30, alpha=0.1, warmup_target=0.1, warmup_steps=9),
-        schedules.CosineDecayRestarts(0.1, 4, m_mul=0.8, alpha=0.1),
-        schedules.CosineDecayRestarts(0.1, 8, t_mul=1.0),
-    ],
-    ids=lambda schedule: type(schedule).__name__,
-)
-def test_a_keras_configuration_brings_its_schedule(schedule):
-    config = keras.optimizers.RMSprop(schedule).get_config()
-    actual = jax.jit(jax.vmap(keras_rate(config["learning_rate"])))(jnp.arange(50))
+@pytest.mark.parametrize("row", KERAS_SCHEDULES, ids=lambda row: row["class_name"])
+def test_a_keras_configuration_brings_its_schedule(row):
+    schedule = getattr(keras.optimizers.schedules, row["class_name"]).from_config(row["config"])
+    rates = np.array(row["rates"])
     # A GPU divides roughly, so that there Keras itself starts some cycles a step early.
     with on_the_cpu():
-        assert_close(actual, np.array([schedule(count) for count in range(50)]))
-    assert_close(steps(presets.keras_rmsprop(**config), [1, 1]), actual[:2] / np.sqrt([0.1, 0.19]))
+        assert_close(np.array([schedule(count) for count in range(len(rates))]), rates)
+    config = keras.optimizers.RMSprop(schedule, rho=0.0, epsilon=0.0).get_config()
+    assert_close(steps(presets.keras_rmsprop(**config), np.ones(len(rates))), rates)

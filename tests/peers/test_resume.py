@@ -312,9 +312,9 @@ def test_complex_buffers_come_back(make, x64):
 @pytest.mark.parametrize(
     ("tx", "settings", "message"),
     [
-        (rmsprop(0.1, momentum=0.9), {"momentum": 0.9}, "keeps .*velocity.* state has .*trace"),
+        (rmsprop(0.1, momentum=0.9), {"momentum": 0.9}, "lr_in_momentum=False"),
         (presets.torch_rmsprop(), {"centered": True}, r"keeps \['mean', 'mean_square'\]"),
-        (presets.torch_rmsprop(momentum=0.9), {}, "state has .*velocity"),
+        (presets.torch_rmsprop(momentum=0.9), {}, "state has .*momentum"),
         (rprop(0.1), {}, "state has .*step_size"),
         (rprop(0.1, variant="rprop+"), {}, "takes moves back"),
         (rmsprop(0.1, bias_correction=True), {}, "bias_correction"),

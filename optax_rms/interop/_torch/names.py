@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_rms.interop._layout import Layout, Names, ToParams
+from optax_rms.interop._param_map import Names, ParamMap, ToParams
 from optax_rms.interop._torch.saved import Saved, Slot
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
@@ -160,23 +160,25 @@ def trainable(slots: Sequence[Slot], tensors: Sequence[Any]) -> list[bool]:
     ]
 
 
-def layout_of(
+def param_map_of(
     to_params: ToParams,
     trained: Mapping[str, jax.ShapeDtypeStruct],
     slots: Mapping[str, Slot],
     model: Model,
-) -> Layout:
-    """The layout, unless `to_params` reads a tensor that might be a trained one's other name."""
+) -> ParamMap:
+    """The param_map, unless `to_params` reads a tensor that might be a trained one's other name."""
     shapes = {name: _shape(x) for name, x in model.tensors.items() if _bare(name) not in slots}
     shapes |= {name: slot.shape or _shape(model.tensors.get(name)) for name, slot in slots.items()}
     frozen = {name: shape for name, shape in shapes.items() if name not in trained}
     known = {_bare(name): name for name in (*frozen, *model.tied, *trained)}
-    layout = Layout(to_params, Names(trained, frozen, model.tied, lambda n: known.get(_bare(n))))
-    strangers = [name for name in layout.strangers if not _STATISTICS.search(name)]
-    if strangers and not all(leaf.is_trained for leaf in layout.leaves):
+    param_map = ParamMap(
+        to_params, Names(trained, frozen, model.tied, lambda n: known.get(_bare(n)))
+    )
+    unknown = [name for name in param_map.unknown_names if not _STATISTICS.search(name)]
+    if unknown and not all(leaf.is_trained for leaf in param_map.leaves):
         raise ValueError(
-            f"to_params reads {strangers}, which neither the optimizer nor names has. If one is a "
+            f"to_params reads {unknown}, which neither the optimizer nor names has. If one is a "
             "tied weight's second name, tie them in JAX too, by reading only the first. If they "
             "are buffers or frozen, show that by passing names=model or names=model.state_dict()."
         )
-    return layout
+    return param_map

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_rms import _stages
-from optax_rms._types import Rate, Transformation
+from optax_rms._base.types import Rate, Transformation
+from optax_rms._state.api import read_state
 from optax_rms.interop._buffers import Group, Resumed, resume
-from optax_rms.interop._layout import Tensors, ToParams
+from optax_rms.interop._param_map import Tensors, ToParams
 from optax_rms.interop._torch import names as naming
 from optax_rms.interop._torch import rules, schedules
 from optax_rms.interop._torch.saved import Config, Slot, dtype_of, opened, to_numpy
@@ -98,34 +98,31 @@ def from_torch(
             buffers[name] = _buffers(name, slot, tensor, found, saved.configs[slot.group])
             members[slot.group].append(name)
 
-    firsts = {name: next(iter(held.values())) for name, held in buffers.items()}
+    firsts = {name: next(iter(own.values())) for name, own in buffers.items()}
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in firsts.items()}
-    layout = naming.layout_of(to_params, shapes, slots, model)
+    param_map = naming.param_map_of(to_params, shapes, slots, model)
     groups = [Group(members[index], _optimizer(found, arguments[index])) for index in members]
-    return resume(layout, groups, buffers, count)
+    return resume(param_map, groups, buffers, count)
 
 
-def _buffers(name: str, slot: Slot, tensor: Any, rule: rules.Rule, config: Config) -> Tensors:
+def _buffers(name: str, slot: Slot, tensor: Any, rule: rules.TorchRule, config: Config) -> Tensors:
     """A parameter's buffers by our names. Any that are left out start at 0."""
     if not slot.state:
-        value = config["lr"] if rule.is_rprop else rule.first_square
+        key, firsts = next(iter(rule.keys(config))), read_state(rule.first_state(config))
+        value = float(firsts["variance" if "mean" in firsts else key])  # the first mean is 0
         dtype = dtype_of(tensor)
         first = np.array(complex(value, value) if dtype.kind == "c" else value, dtype)
-        key = "step_size" if rule.is_rprop else "mean_square"
         return {key: np.broadcast_to(first, tuple(tensor.shape))}
-    keys = rule.buffers(config)
+    keys = rule.keys(config)
     if not {*keys.values()} <= slot.state.keys() <= {"step", *rules.STATE_KEYS}:
         raise ValueError(
             f"The state of {name!r} has {list(slot.state)}, but its settings call for "
             f"{list(keys.values())}. Pass the state of an unmodified {rule.class_name}."
         )
-    return {
-        "momentum" if ours in _stages.MOMENTA else ours: to_numpy(slot.state[theirs])
-        for ours, theirs in keys.items()
-    }
+    return {ours: to_numpy(slot.state[theirs]) for ours, theirs in keys.items()}
 
 
-def _optimizer(rule: rules.Rule, settings: Config) -> Transformation:
+def _optimizer(rule: rules.TorchRule, settings: Config) -> Transformation:
     if not callable(settings.get("momentum")):
         return rule.preset(**settings)
 

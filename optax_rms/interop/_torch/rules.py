@@ -5,41 +5,42 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from optax_rms import presets
-from optax_rms._settings import check_choice
-from optax_rms._types import Transformation
+from optax_rms._base.arguments import check_choice
+from optax_rms._base.types import Transformation, Tree
 from optax_rms.interop._torch.saved import Config, Saved
 
 Preset = Callable[..., Transformation]
 
 
-class Rule(NamedTuple):
+class TorchRule(NamedTuple):
     """An optimizer that we can continue."""
 
     preset: Preset
     package: str
     class_name: str
-    first_square: float = 0.0
 
     @property
     def is_rprop(self) -> bool:
         return self.preset is presets.torch_rprop
 
-    def buffers(self, config: Config) -> dict[str, str]:
-        """The keys of a parameter's state, by our names for them."""
+    def keys(self, config: Config) -> dict[str, str]:
+        """The keys of a parameter's state, under the names that `read_state` has for them."""
         if self.is_rprop:
             return {"step_size": "step_size", "sign": "prev"}
         keys = {"mean_square": "square_avg"} | ({"mean": "grad_avg"} if config["centered"] else {})
-        if config["momentum"] > 0:
-            holds_rate = self.preset is presets.timm_rmsprop and config.get("lr_in_momentum", True)
-            keys["trace" if holds_rate else "velocity"] = "momentum_buffer"
-        return keys
+        return keys | ({"momentum": "momentum_buffer"} if config["momentum"] > 0 else {})
+
+    def first_state(self, config: Config) -> Tree:
+        """The preset's state for one number, which shows where buffers start and what they mean."""
+        options = {key: config[key] for key in config.keys() & _ARGUMENTS[self]}
+        return self.preset(**options).init(0.0)
 
 
 RULES = {
-    "torch_rmsprop": Rule(presets.torch_rmsprop, "torch", "RMSprop"),
-    "torch_rprop": Rule(presets.torch_rprop, "torch", "Rprop"),
-    "timm_rmsprop": Rule(presets.timm_rmsprop, "timm", "RMSpropTF", 1.0),
-    "sb3_rmsprop": Rule(presets.sb3_rmsprop, "stable_baselines3", "RMSpropTFLike", 1.0),
+    "torch_rmsprop": TorchRule(presets.torch_rmsprop, "torch", "RMSprop"),
+    "torch_rprop": TorchRule(presets.torch_rprop, "torch", "Rprop"),
+    "timm_rmsprop": TorchRule(presets.timm_rmsprop, "timm", "RMSpropTF"),
+    "sb3_rmsprop": TorchRule(presets.sb3_rmsprop, "stable_baselines3", "RMSpropTFLike"),
 }
 STATE_KEYS = ("square_avg", "grad_avg", "momentum_buffer", "step_size", "prev")
 # What schedulers and loggers leave in a group. None of it is read by a step.
@@ -50,7 +51,7 @@ _ARGUMENTS = {
 }
 
 
-def rule_of(saved: Saved, asked: str | Preset | None = None) -> Rule:
+def rule_of(saved: Saved, asked: str | Preset | None = None) -> TorchRule:
     """The rule, from what the user asked for, the live optimizer's class, or the saved keys."""
     keys = saved.configs[0].keys()
     if not ({"etas", "step_sizes"} <= keys or {"alpha", "eps", "momentum", "centered"} <= keys):
@@ -87,14 +88,14 @@ def rule_of(saved: Saved, asked: str | Preset | None = None) -> Rule:
     return RULES["torch_rmsprop"]
 
 
-def _live_rule(optimizer: object) -> Rule | None:
+def _live_rule(optimizer: object) -> TorchRule | None:
     """The rule of the class that wrote `step`, so that a subclass counts only if it did not."""
     step = getattr(type(optimizer), "step", None)
     origin = getattr(step, "__module__", "").split(".")[0], getattr(step, "__qualname__", "")
     return next((r for r in RULES.values() if origin == (r.package, f"{r.class_name}.step")), None)
 
 
-def arguments(rule: Rule, config: Config) -> Config:
+def arguments(rule: TorchRule, config: Config) -> Config:
     """A group's settings as the preset takes them."""
     if unknown := config.keys() - _ARGUMENTS[rule] - _NOTES - {"name"}:
         raise ValueError(

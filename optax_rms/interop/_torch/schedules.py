@@ -6,7 +6,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from optax_rms._types import Rate
+from optax_rms._base.types import Rate
 from optax_rms.interop._torch.saved import Config, Slot
 from optax_rms.presets._arguments import plain
 

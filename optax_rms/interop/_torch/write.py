@@ -5,9 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_rms._types import Tree
+from optax_rms._base.types import Tree
+from optax_rms._state.buffers import holds_rate
+from optax_rms._state.walk import our_stages
 from optax_rms.interop._buffers import check_buffers, export
-from optax_rms.interop._layout import ToParams
+from optax_rms.interop._param_map import ToParams
 from optax_rms.interop._torch import names as naming
 from optax_rms.interop._torch import rules
 from optax_rms.interop._torch.saved import dtype_of, opened
@@ -48,23 +50,24 @@ def to_torch(state: Tree, to_params: ToParams, optimizer: Any, *, names: Any = N
         for (name, slot), is_needed in zip(slots.items(), is_trained, strict=True)
         if is_needed
     }
-    buffers, count = export(state, naming.layout_of(to_params, shapes, slots, model))
+    exported = export(state, naming.param_map_of(to_params, shapes, slots, model))
 
     import torch  # the caller has, to make the optimizer
 
+    with_rate = [any(map(holds_rate, our_stages(rule.first_state(c)))) for c in saved.configs]
     states = {}
     for name in shapes:
         slot, config = slots[name], saved.configs[slots[name].group]
-        keys = rule.buffers(config)
-        check_buffers(name, buffers.get(name, {}), list(keys))
-        step = int(slot.state.get("step", 0)) if count is None else count
+        keys = rule.keys(config)
+        check_buffers(name, exported, keys, with_rate[slot.group])
+        step = int(slot.state.get("step", 0)) if exported.steps is None else exported.steps
         device = slot.tensor.device if config.get("capturable") else None
         is_counted_in_python = rule.package == "stable_baselines3"
         states[slot.tensor] = {
             "step": step if is_counted_in_python else torch.tensor(float(step), device=device)
         }
         for ours, theirs in keys.items():
-            values = buffers[name][ours]
+            values = exported.buffers[name][ours]
             values = values if slot.tensor.is_complex() else np.real(values)
             states[slot.tensor][theirs] = torch.empty_like(slot.tensor).copy_(torch.tensor(values))
     optimizer.state.update(states)

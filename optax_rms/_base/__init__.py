@@ -1,0 +1,1 @@
+"""Types, arithmetic, checks on arguments and work on trees, for every other layer."""

@@ -1,0 +1,1 @@
+"""A whole fit: the loop, the check of its end, and the result."""

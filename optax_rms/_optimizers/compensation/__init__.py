@@ -1,0 +1,1 @@
+"""Compensated rounding for half-precision weights."""

@@ -1,0 +1,1 @@
+"""Rprop, in four variants."""

@@ -1,0 +1,131 @@
+"""Rprop's options and their checks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import KeyPath, keystr
+from jax.typing import ArrayLike
+
+from optax_rms._base.arguments import (
+    LIMIT,
+    NON_NEGATIVE,
+    POSITIVE,
+    STATIC,
+    Range,
+    check_choice,
+    check_number,
+    check_prefix,
+    exceeds,
+    is_function,
+)
+from optax_rms._base.numerics import at_least_tiny, clamp_setting
+from optax_rms._base.trees import broadcast_prefix
+from optax_rms._base.types import Scalar, Tree
+from optax_rms._optimizers import bounds
+from optax_rms._optimizers.bounds import Bounds
+from optax_rms._optimizers.rprop import formulas
+from optax_rms._storage import STEP_SIZES, RpropStorage
+
+Variant: TypeAlias = Literal["rprop-", "irprop-", "rprop+", "irprop+"]
+_SIZES = {"learning_rate": POSITIVE, "min_step_size": NON_NEGATIVE, "max_step_size": LIMIT}
+
+
+class StepSizes(NamedTuple):
+    """The first step size, how it adapts, and its limits."""
+
+    learning_rate: Tree
+    eta_minus: Scalar
+    eta_plus: Scalar
+    min_step_size: Tree
+    max_step_size: Tree
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `rprop`, and two that `scale_by_rprop` and the presets set."""
+
+    sizes: StepSizes
+    variant: Variant = field(metadata=STATIC)
+    storage: RpropStorage = field(metadata=STATIC)
+    bounds: Bounds | None = None
+    retreat: bool = field(default=False, metadata=STATIC)
+    descends: bool = field(default=True, metadata=STATIC)
+    gradient: Callable[..., Array] = field(default=formulas.gradient, metadata=STATIC)
+
+    @property
+    def undoes(self) -> bool:
+        """Whether the variant takes moves back."""
+        return self.variant.endswith("+")
+
+    def check(self) -> None:
+        """Raises for what is wrong whatever the parameters are."""
+        sizes = self.sizes
+        if is_function(sizes.learning_rate):
+            raise TypeError(
+                f"learning_rate={sizes.learning_rate!r} is a schedule, but Rprop's learning_rate "
+                "is only its first step size. To anneal, schedule max_step_size through "
+                "optax.inject_hyperparams, or chain optax.scale_by_schedule after it."
+            )
+        check_number("eta_minus", sizes.eta_minus, Range("in (0, 1)", lambda x: (x > 0) & (x < 1)))
+        growing = Range("finite and above 1", lambda x: (x > 1) & (x < np.inf))
+        check_number("eta_plus", sizes.eta_plus, growing)
+        check_choice("variant", self.variant, get_args(Variant))
+        check_choice("storage", self.storage, STEP_SIZES)
+        for name, allowed in _SIZES.items():
+            check_prefix(name, getattr(sizes, name), allowed, name == "learning_rate")
+        bounds.check(self.bounds)
+        # Injected limits are arrays, and may anneal past the first size later. So init checks them.
+        if all(isinstance(size, int | float | np.generic) for size in sizes):
+            self.check_sizes(0.0)
+
+    def check_sizes(self, params: Tree) -> None:
+        """Raises unless each parameter's first step size and limits agree, and can be stored."""
+        first_at, low_at, high_at = (self.size_for(name, params) for name in _SIZES)
+        distinct = {(id(first_at[p]), id(low_at[p]), id(high_at[p])): p for p in first_at}
+        for path in distinct.values():
+            first, low, high = sizes = first_at[path], low_at[path], high_at[path]
+            if exceeds(low, first) or exceeds(first, high):
+                raise ValueError(
+                    f"learning_rate{keystr(path)}={first} is Rprop's first step size, and must lie "
+                    f"between min_step_size={low} and max_step_size={high}. Change it or them."
+                )
+            self._check_grid(dict(zip(_SIZES, sizes, strict=True)))
+
+    def _check_grid(self, sizes: dict[str, ArrayLike]) -> None:
+        grid = STEP_SIZES[self.storage].grid
+        if grid is None:
+            return
+        way_out = f'in storage="{self.storage}", or else use storage="full"'
+        on_grid = Range(
+            f"between {grid.least:.3g} and {grid.most:.3g} (as a limit, also 0 or inf) {way_out}",
+            lambda x: (x == 0) | (x == np.inf) | ((x >= grid.least) & (x <= grid.most)),
+        )
+        for name, size in sizes.items():
+            check_number(name, size, on_grid, may_be_rounded=True, may_be_array=True)
+        felt = Range(
+            f"at least {grid.spacing:.3g} from 1 {way_out}", lambda x: abs(x - 1) >= grid.spacing
+        )
+        check_number("eta_minus", self.sizes.eta_minus, felt)
+        check_number("eta_plus", self.sizes.eta_plus, felt)
+
+    def size_for(self, name: str, params: Tree) -> dict[KeyPath, ArrayLike]:
+        """The first step size or a limit, for each parameter."""
+        found = broadcast_prefix(name, getattr(self.sizes, name), params)
+        sizes = {path: size for path, size in found.items() if size is not None}
+        for path in found.keys() - sizes.keys():
+            raise TypeError(f"{name} must be a real number for params{keystr(path)}, got None.")
+        return sizes
+
+    def limits(self, low: ArrayLike, high: ArrayLike, dtype: jnp.dtype) -> tuple[Array, Array]:
+        """Δmin and Δmax as the storage holds them. From 0 or infinity, no size could return."""
+        grid, limits = (
+            STEP_SIZES[self.storage].grid,
+            (at_least_tiny(low, dtype), clamp_setting(high, dtype, 0)),
+        )
+        return grid.inward(*limits) if grid else limits

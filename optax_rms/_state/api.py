@@ -1,0 +1,174 @@
+"""A plain view of any state: named trees of floats, whatever the storage and the wrappers."""
+
+from collections import defaultdict
+from functools import reduce
+
+import jax
+import numpy as np
+from jax import Array
+from jax.tree_util import KeyPath, keystr
+
+from optax_rms._base.arguments import FINITE, LIMIT, NON_NEGATIVE, Range
+from optax_rms._base.trees import Place, by_path, is_absent, missing_and_extra, place_of, some
+from optax_rms._base.types import Tree
+from optax_rms._engine.checks import describe
+from optax_rms._state import buffers
+from optax_rms._state.walk import our_stages
+
+_ALLOWED = {
+    "mean_square": LIMIT,
+    "variance": LIMIT,
+    "mean": FINITE,
+    "momentum": FINITE,
+    "memory": NON_NEGATIVE,
+    "step_size": NON_NEGATIVE,
+    "sign": Range("−1, 0 or 1", lambda x: np.isin(x, (-1, 0, 1))),
+}
+
+
+def _merge(name: str, path: KeyPath, first: Tree, second: Tree) -> Tree:
+    """One tree from two parts of a partition, which may mask whole branches."""
+    if is_absent(first) or is_absent(second):
+        return second if is_absent(first) else first
+    if jax.tree_util.all_leaves([first]):
+        raise ValueError(
+            f"state holds two of {name} for params{keystr(path)}. "
+            "Pass the part that you mean, such as state[0]."
+        )
+    return jax.tree.map_with_path(
+        lambda key, a, b: _merge(name, path + key, a, b),
+        first,
+        second,
+        is_leaf=lambda node: node is not first,
+    )
+
+
+def _merged(name: str, parts: list[Tree]) -> Tree:
+    return reduce(lambda first, second: _merge(name, (), first, second), parts)
+
+
+def read_state(state: Tree) -> dict[str, Tree]:
+    """Reads an optimizer's buffers as plain floats.
+
+    | Name | Rule | Meaning |
+    |---|---|---|
+    | `mean_square` | RMSprop, SMORMS3 | v, before any bias correction |
+    | `mean` | centered RMSprop, SMORMS3 | m, the average gradient |
+    | `variance` | centered RMSprop | v − m², which it keeps in place of v |
+    | `momentum` | RMSprop | b, which has the sign of the gradients |
+    | `step_size` | Rprop | Δ |
+    | `sign` | Rprop | the stored sign of the gradient: −1, 0 or 1 |
+    | `memory` | SMORMS3 | n |
+
+    The momentum holds the rate (w −= b) unless `lr_in_momentum` is False (w −= lr·b), as it is in
+    `torch_rmsprop` and `sb3_rmsprop`. The PyTorch presets keep a complex parameter as a pair of
+    real arrays, and it reads as that pair. The function works under `jit`.
+
+    Args:
+      state: The state of one of our rules, or any that encloses it, such as a chain's. It may have
+        leading axes from `vmap` or `scan`.
+
+    Returns:
+      A tree shaped like the parameters for each name that the rules have. The parts of an
+      `optax.partition` are merged, with `optax.MaskedNode` wherever no rule has that name.
+
+    Examples:
+      >>> import optax_rms
+      >>> tx = optax_rms.rmsprop(0.1, decay=0.75, storage="16bit")
+      >>> _, state = tx.update({"w": 2.0}, tx.init({"w": 0.0}))
+      >>> print(optax_rms.read_state(state)["mean_square"]["w"])
+      1.0
+    """
+    parts = defaultdict(list)
+    for stage in our_stages(state):
+        for name, tree in buffers.read(stage).items():
+            parts[name].append(tree)
+    if not parts:
+        raise ValueError(
+            f"state is {describe(state)}, which holds no state of an optax_rms rule. For one from "
+            "optax or from an older release, call optax_rms.interop.convert_state first."
+        )
+    return {name: _merged(name, trees) for name, trees in parts.items()}
+
+
+def write_state(state: Tree, **trees: Tree) -> Tree:
+    """Replaces buffers in an optimizer's state. It is the inverse of `read_state`.
+
+    The result has the layout, storage and sharding of `state`. Compact storage rounds to its
+    nearest code. Under `jit` values cannot be checked, and a negative square or size becomes 0.
+
+    Args:
+      state: Any state that `read_state` takes.
+      **trees: The new values, under the names that `read_state` gives. Where a tree has None or
+        `optax.MaskedNode`, the state stays as it is.
+
+    Returns:
+      The new state.
+
+    Examples:
+      >>> import optax_rms
+      >>> tx = optax_rms.rprop(0.1)
+      >>> state = optax_rms.write_state(tx.init({"w": 0.0}), step_size={"w": 0.25})
+      >>> print(tx.update({"w": 3.0}, state)[0]["w"])
+      -0.25
+    """
+    present = jax.eval_shape(read_state, state)
+    values = {}
+    for name, tree in trees.items():
+        if name not in present:
+            raise ValueError(f"state has no {name!r} to write. It has {', '.join(present)}.")
+        values[name] = _checked(name, tree, present[name])
+    return buffers.write(state, lambda slot: values.get(slot.name, {}).get(slot.place))
+
+
+def _checked(name: str, tree: Tree, like: Tree) -> dict[Place, Array]:
+    """The leaves of `tree` by their places, if they fit `like`."""
+    given, wanted = ({place_of(p): x for p, x in by_path(t).items()} for t in (tree, like))
+    missing, extra = missing_and_extra(given, wanted)
+    if missing or extra:
+        raise ValueError(
+            f"{name} must have the structure that read_state gives, with None for a leaf that is "
+            f"to stay as it is. "
+            f"Missing: {some(map('/'.join, missing))}. Extra: {some(map('/'.join, extra))}."
+        )
+    found = {p: x for p, x in given.items() if not (is_absent(x) or is_absent(wanted.get(p)))}
+    for place, leaf in found.items():
+        label, allowed = f"{name} of {'/'.join(place) or 'params'}", _ALLOWED[name]
+        if np.shape(leaf) != wanted[place].shape:
+            raise ValueError(
+                f"The {label} has shape {np.shape(leaf)}, but must have {wanted[place].shape}. "
+                "To change a parameter's shape, write into the state of a new init."
+            )
+        if np.iscomplexobj(leaf) and wanted[place].dtype.kind != "c":
+            raise TypeError(f"The {label} is complex, but must be real.")
+        if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True):
+            numbers = np.asarray(leaf).real
+            if (bad := numbers[~allowed.holds(numbers)]).size:
+                raise ValueError(f"The {label} must be {allowed.text}, but holds {bad[0]}.")
+    return found
+
+
+def step_sizes(state: Tree) -> Tree:
+    """Reads Rprop's step sizes Δ from an optimizer's state.
+
+    Args:
+      state: Rprop's state or any that encloses it, such as a chain's. It may have leading axes
+        from `vmap` or `scan`.
+
+    Returns:
+      `read_state(state)["step_size"]`: a tree of floats, shaped like the parameters, with
+      `optax.MaskedNode` wherever Rprop is not in charge.
+
+    Examples:
+      >>> import optax, optax_rms
+      >>> tx = optax.chain(optax.clip(1.0), optax_rms.rprop(0.25))
+      >>> print(optax_rms.step_sizes(tx.init({"w": 0.0}))["w"])
+      0.25
+    """
+    stages = [stage.node for stage in our_stages(state) if buffers.is_rprop(stage)]
+    if not stages:
+        raise ValueError(
+            f"state is {describe(state)}, which holds no state of optax_rms.rprop. For one from "
+            "optax or from an older release, call optax_rms.interop.convert_state first."
+        )
+    return read_state(stages)["step_size"]

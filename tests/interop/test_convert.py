@@ -1,0 +1,227 @@
+from functools import partial
+from itertools import permutations
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from support import (
+    STORAGES,
+    VARIANTS,
+    assert_close,
+    noise,
+    scan,
+    tree,
+    versioned,
+)
+
+import optax_rms
+from optax_rms import rmsprop, rprop
+from optax_rms.interop import convert_state
+
+PARAMS, BEFORE, AFTER = tree(), tree(12, seed=2), tree(5, seed=4)
+SCHEDULE = optax.linear_schedule(0.1, 0.01, 20)
+
+
+def continuations(old, new, params=PARAMS, before=BEFORE):
+    _, state = scan(old, params, before)
+    converted = convert_state(state, like=new.init(params))
+    chex.assert_trees_all_equal_shapes_and_dtypes(converted, new.init(params))
+    return scan(new, params, AFTER, converted)[0], scan(old, params, AFTER, state)[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"bias_correction": True}, {"centered": True, "momentum": 0.9}], ids=str
+)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda make: make(SCHEDULE),
+        lambda make: optax.inject_hyperparams(make)(SCHEDULE),
+        lambda make: optax.MultiSteps(optax.chain(optax.ema(0.5), make(0.1)), 5),
+        lambda make: optax.masked(make(0.1), {"bias": False, "kernel": True}),
+    ],
+    ids=["schedule", "injected", "chain", "masked"],
+)
+def test_from_optax_rmsprop(options, wrap):
+    txs = [wrap(partial(module.rmsprop, **options)) for module in (optax, optax_rms)]
+    assert_close(*continuations(*txs), rtol=1e-4)
+
+
+def test_from_optax_in_bfloat16():
+    params, before = optax.tree.cast((PARAMS, BEFORE), jnp.bfloat16)
+    _, state = scan(optax.rmsprop(0.1, centered=True), params, before)
+    tx = rmsprop(0.1, centered=True)
+    with pytest.raises(AssertionError, match=r"bfloat16.*convert_state"):
+        rmsprop(0.1).update(params, optax.rmsprop(0.1).init(params))
+    updates, _ = scan(tx, params, AFTER, convert_state(state, tx.init(params)))
+    expected = reference.rmsprop([*BEFORE["bias"], *AFTER["bias"]], 0.1, centered=True)[12:]
+    assert_close(-updates["bias"], expected, rtol=0.02)
+
+
+def test_a_variance_lost_to_cancellation_does_not_explode():
+    _, state = scan(optax.rmsprop(1.0, centered=True), 0.0, jnp.full(400, 5.3))
+    assert state[0].nu <= state[0].mu ** 2 * (1 + 1e-6)
+    tx = rmsprop(1.0, eps=0, centered=True)
+    assert abs(tx.update(5.3, convert_state(state, tx.init(0.0)))[0]) < 5000
+
+
+def test_a_mean_square_that_overflowed_recovers():
+    _, state = scan(optax.rmsprop(1.0), 0.0, jnp.array([1e30]))
+    tx = rmsprop(1.0)
+    updates, _ = scan(tx, 0.0, jnp.ones(1000), convert_state(state, tx.init(0.0)))
+    assert updates[-1] == pytest.approx(-1)
+
+
+@pytest.mark.parametrize(("storage", "rtol"), [("full", 1e-5), ("16bit", 0.006)])
+def test_from_optax_rprop(storage, rtol):
+    actual, _ = continuations(optax.rprop(0.1), rprop(0.1, storage=storage))
+    expected, _ = reference.rprop([*BEFORE["bias"], *AFTER["bias"]], 0.1)
+    assert_close(-actual["bias"], expected[12:], rtol=rtol)
+
+
+@pytest.mark.parametrize(("old", "new"), list(permutations(STORAGES, 2)))
+def test_between_rmsprop_storages(old, new):
+    txs = [rmsprop(SCHEDULE, centered=True, momentum=0.5, storage=s) for s in (old, new)]
+    assert_close(*continuations(*txs), rtol=0, atol=0.02 if "8bit" in (old, new) else 0.002)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("old", "new"), [("full", "16bit"), ("16bit", "full")])
+def test_between_rprop_storages(variant, old, new):
+    txs = [rprop(0.1, variant=variant, storage=storage) for storage in (old, new)]
+    assert_close(*continuations(*txs), rtol=0.006)
+
+
+def test_a_small_variance_survives_beside_a_large_mean():
+    old, new = (rmsprop(1.0, centered=True, storage=storage) for storage in ("full", "8bit"))
+    before = jax.tree.map(lambda p: 1000 + noise(200, *p.shape), PARAMS)
+    assert_close(*continuations(old, new, before=before), rtol=0.2)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@versioned
+def test_the_same_layout_is_copied_exactly(storage):
+    tx = rmsprop(0.1, momentum=0.9, storage=storage)
+    _, state = scan(tx, PARAMS, BEFORE)
+    copy = convert_state(jax.tree.map(np.asarray, state), tx.init(PARAMS))
+    chex.assert_trees_all_equal(copy, state)
+    jax.tree.map(lambda leaf: leaf.delete(), convert_state(state, copy))
+    chex.assert_trees_all_equal(copy, state)
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        rmsprop(0.1),
+        rmsprop(0.1, momentum=0.9, storage="16bit", centered=True),
+        rmsprop(0.1, momentum=0.9, centered=True),
+        rmsprop(0.1, momentum=0.9, lr_in_momentum=False),
+        rmsprop(0.1, momentum=0.9, bias_correction=True),
+        rprop(0.1),
+    ],
+)
+def test_nothing_is_dropped_or_invented(new):
+    with pytest.raises(ValueError, match="Build like"):
+        convert_state(optax.rmsprop(0.1, momentum=0.9).init(PARAMS), new.init(PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"b": np.ones(2)}, "no place for .*step_size of a.*step_size of b"),
+        ({"a": np.ones(3)}, r"of a has shape \(2,\), but in like it has \(3,\)"),
+        ({"a": np.ones(2), "head": np.ones(2)}, 'nothing for .* of head.*missing="init"'),
+    ],
+)
+def test_other_parameters_are_refused(other, message):
+    with pytest.raises(ValueError, match=message):
+        convert_state(optax.rprop(0.1).init({"a": np.ones(2)}), rprop(0.1).init(other))
+
+
+def moved(old, new, **options):
+    return convert_state(scan(old, PARAMS, BEFORE)[1], new.init(PARAMS), **options)
+
+
+def partition(first, second):
+    return optax.partition({"x": first, "y": second}, {"bias": "x", "kernel": "y"})
+
+
+heavy = partial(rmsprop, centered=True, momentum=0.9)
+inject = optax.inject_hyperparams
+SAME_STEPS = {
+    "a rate becomes a schedule": (heavy(0.1), heavy(optax.constant_schedule(0.1))),
+    "a rate is injected": (heavy(0.1), inject(heavy)(0.1)),
+    "a schedule is injected": (heavy(SCHEDULE), inject(heavy)(SCHEDULE)),
+    "clipping is added": (heavy(SCHEDULE), optax.chain(optax.clip(99.0), heavy(SCHEDULE))),
+    "a guard is added": (rprop(0.1), optax.apply_if_finite(rprop(0.1), 3)),
+    "groups are joined": (partition(heavy(SCHEDULE), heavy(SCHEDULE)), heavy(SCHEDULE)),
+    "groups are made": (heavy(SCHEDULE), partition(heavy(SCHEDULE), heavy(SCHEDULE))),
+    "bounds are added": (rprop(0.1), rprop(0.1, bounds=(-99, 99), retreat=True)),
+    "groups are renamed": (
+        partition(inject(heavy)(0.1), optax.adam(0.3)),
+        optax.partition(
+            {"z": inject(heavy)(9.0), "a": optax.adam(0.3)}, {"bias": "z", "kernel": "a"}
+        ),
+    ),
+    "two like stages move along": (
+        optax.chain(optax.ema(0.5), rprop(0.1), optax.ema(0.9)),
+        optax.chain(optax.clip(99.0), optax.ema(0.5), rprop(0.1), optax.ema(0.9)),
+    ),
+    "another optimizer's momentum": (
+        partition(optax.sgd(0.1, 0.9), heavy(0.1)),
+        optax.chain(optax.identity(), partition(optax.sgd(0.1, 0.9), heavy(0.1))),
+    ),
+    "noise keeps its key": 2 * (optax.chain(optax.add_noise(0.1, 0.5, key=0), rmsprop(0.1)),),
+    "iRprop+ keeps its loss": 2 * (rprop(0.1, variant="irprop+"),),
+}
+
+
+@pytest.mark.parametrize(("old", "new"), SAME_STEPS.values(), ids=SAME_STEPS)
+def test_a_run_goes_on_after(old, new):
+    assert_close(*continuations(old, new), rtol=1e-5, atol=1e-6)
+
+
+def test_a_retreat_goes_on():
+    tx = rprop(0.5, retreat=True)
+    _, state = tx.update(-1.0, tx.init(0.0), 0.0)
+    assert tx.update(np.nan, convert_state(state, tx.init(0.0)), 0.5)[0] == -0.25
+
+
+@pytest.mark.parametrize("tx", [heavy(0.1, storage="16bit"), rprop(0.1), optax_rms.smorms3(0.1)])
+def test_an_added_parameter_starts_afresh(tx):
+    tx = optax.chain(optax.trace(0.5), tx)
+    grown, after = (t | {"head": t["bias"]} for t in (PARAMS, AFTER))
+    _, state = scan(tx, PARAMS, BEFORE)
+    updates, _ = scan(tx, grown, after, convert_state(state, tx.init(grown), missing="init"))
+    head = updates.pop("head")
+    assert_close(updates, scan(tx, PARAMS, AFTER, state)[0])
+    assert_close(head, scan(tx, PARAMS, AFTER)[0]["bias"], rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (rmsprop(SCHEDULE), rmsprop(0.1), "count of ScaleByScheduleState.*constant_schedule"),
+        (rmsprop(0.1, bias_correction=True), rmsprop(SCHEDULE), "no place for count"),
+        (optax.chain(optax.ema(0.5), rprop(0.1)), rprop(0.1), "no place for .*EmaState"),
+        (inject(rmsprop)(0.1), rmsprop(SCHEDULE), "no place for hyperparams"),
+        (rmsprop(0.1), partition(rmsprop(0.1), optax.sgd(0.1)), "mean_square of kernel"),
+        (
+            partition(inject(rmsprop)(0.1), inject(rmsprop)(0.2)),
+            inject(rmsprop)(0.1),
+            "several that differ",
+        ),
+    ],
+)
+def test_what_cannot_be_carried_is_an_error(old, new, message):
+    with pytest.raises(ValueError, match=message):
+        moved(old, new, missing="init")
+
+
+def test_missing_takes_two_values():
+    with pytest.raises(ValueError, match="missing must be one of 'error', 'init'"):
+        moved(rprop(0.1), rprop(0.1), missing="zeros")
