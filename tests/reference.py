@@ -68,3 +68,34 @@ def smorms3(grads, learning_rate, eps=1e-16):
         steps.append(g * np.minimum(lr, x) / (np.sqrt(v) + eps))
         n = 1 + n * (1 - x)
     return np.array(steps)
+
+
+def matrix_rprop(gradient, start, length, first=None, eta_minus=0.5, eta_plus=1.2, bounds=None):
+    """The weights and each one's reach after each step. It retreats from a gradient of NaN."""
+    w = origin = np.array(start, np.float64)
+    b = np.diag(np.where(w == 0, 0.01, 0.01 * abs(w)) if first is None else first * np.ones_like(w))
+    (low, high), last, rows = bounds or (-np.inf, np.inf), 0 * w, []
+
+    def unit(x):
+        return x / np.linalg.norm(x) if x.any() else x
+
+    for t in range(length):
+        g = np.array(gradient(w, t), np.float64)
+        if np.isnan(g).any():
+            w, b = origin + eta_minus * (w - origin), eta_minus * b
+        else:
+            is_pressed = ((w <= low) & (g > 0)) | ((w >= high) & (g < 0))
+            g[is_pressed] = last[is_pressed] = 0
+            if g.any() and last.any():
+                u, v = unit(b.T @ g), unit(b.T @ last)
+                h, f, c = (u + v) / 2, (u - v) / 2, u @ v
+                bracket = (eta_plus - 1) * np.outer(h, h) + (eta_minus - 1) * np.outer(f, f)
+                b = (
+                    (eta_plus if c > 0 else eta_minus) ** (abs(c) / 2)
+                    * b
+                    @ (np.eye(len(w)) + bracket)
+                )
+            origin, last = w, g
+            w = np.clip(w - np.where(is_pressed, 0, b @ unit(b.T @ g)), low, high)
+        rows.append((w, np.linalg.norm(b, axis=1)))
+    return tuple(np.array(column) for column in zip(*rows, strict=True))

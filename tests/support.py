@@ -21,7 +21,7 @@ def _rmsprop(**options):
     return partial(optax_rms.rmsprop, **options)
 
 
-# Factories that take the rate, or Rprop's first step size.
+# Factories of rules that work element by element. They take the rate, or Rprop's first step size.
 RULES = {
     "rmsprop": optax_rms.rmsprop,
     "rmsprop-centered-momentum": _rmsprop(centered=True, momentum=0.9),
@@ -50,7 +50,11 @@ STAGES = {
     "scale_by_stddev": lambda rate: optax_rms.scale_by_stddev(eps=rate),
     "scale_by_rprop": optax_rms.scale_by_rprop,
 }
-ALL = RULES | PRESETS | STAGES
+MATRIX = {
+    "matrix": optax_rms.matrix_rprop,
+    "matrix-bounded": partial(optax_rms.matrix_rprop, bounds=(-3.0, 3.0), retreat=True),
+}
+ALL = RULES | PRESETS | STAGES | MATRIX
 # One of each kind of state, for the wrappers that see nothing else of an optimizer.
 KINDS = {
     name: ALL[name]
@@ -60,6 +64,7 @@ KINDS = {
         "irprop-",
         "rprop-16bit",
         "rprop-bounded",
+        "matrix-bounded",
         "smorms3",
         "torch_rmsprop",
         "torch_rprop",
@@ -158,3 +163,19 @@ each_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_storage = pytest.mark.parametrize("storage", STORAGES)
 each_rprop_storage = pytest.mark.parametrize("storage", STORAGES[:2])
 versioned = pytest.mark.versioned
+
+
+def walk(tx, start, gradient, length):
+    """The weights and the step sizes after each step, with the loss from `gradient(w, t)`."""
+
+    def step(carry, t):
+        value, grad = gradient(carry[0], t)
+        updates, state = tx.update(grad, carry[1], carry[0], value=value)
+        params = optax.apply_updates(carry[0], updates)
+        return (params, state), (params, optax_rms.step_sizes(state))
+
+    return jax.lax.scan(step, (start, tx.init(start)), jnp.arange(length))[1]
+
+
+def following(grads):
+    return lambda _, t: (jnp.float32(t), jnp.asarray(grads)[t])

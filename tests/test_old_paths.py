@@ -52,6 +52,7 @@ def test_the_paths_that_new_pickles_name():
         "_minimize.result.Result",
         "_minimize.result.Status",
         "_optimizers.compensation.api.CompensationState",
+        "_optimizers.matrix_rprop.state.MatrixState",
         "_optimizers.rmsprop.state.ScaleByVarianceState",
         "_optimizers.rmsprop.state.VelocityState",
         "_optimizers.rprop.formulas.Shrink",

@@ -1,6 +1,8 @@
 """What `minimize` returns."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import jax
@@ -17,19 +19,23 @@ _STATUSES = (
     "unbounded",
     "non-finite start",
     "start outside bounds",
+    "stalled at a kink",
 )
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Status:
-    """Why a fit ended. It prints as words, and compares equal to them, also under `vmap`."""
+    """Why a fit ended. It prints as words, and compares equal to them, also under `vmap`.
+
+    "stalled at a kink" also equals "stalled".
+    """
 
     code: Array
 
     @classmethod
     def first_of(cls, conditions: dict[str, Array]) -> "Status":
-        """The first status whose condition holds, or else "converged"."""
+        """The first status whose condition holds."""
         codes = [jnp.int32(_STATUSES.index(status)) for status in conditions]
         return cls(jnp.select(list(conditions.values()), codes))
 
@@ -38,7 +44,8 @@ class Status:
             return self.code == other.code
         if other not in _STATUSES:
             raise ValueError(f"A status is one of {_STATUSES}, and never {other!r}.")
-        return self.code == _STATUSES.index(other)
+        codes = [code for code, status in enumerate(_STATUSES) if status.startswith(str(other))]
+        return reduce(or_, (self.code == code for code in codes))
 
     def __ne__(self, other: object) -> Array:  # type: ignore[override]
         return jnp.logical_not(self == other)

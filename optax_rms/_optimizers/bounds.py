@@ -12,9 +12,14 @@ from optax_rms._base.arguments import Range, check_prefix, exceeds
 from optax_rms._base.numerics import clamp_setting, room_up_to, round_down, round_to, working_dtype
 from optax_rms._base.trees import broadcast_prefix
 from optax_rms._base.types import Tree
+from optax_rms._engine import checks
 
 Bounds: TypeAlias = tuple[Tree, Tree]
 _NO_LOW, _NO_HIGH = -np.inf, np.inf
+_OUR_FORM = (
+    "Pass a tuple of all the lower bounds and then all the upper ones, each shaped like params. "
+    "SciPy's [(0, 4), (1, 9)] and its Bounds([0, 1], [4, 9]) are both bounds=([0, 1], [4, 9]) here."
+)
 
 
 def check(bounds: Bounds | None) -> None:
@@ -22,10 +27,9 @@ def check(bounds: Bounds | None) -> None:
     if bounds is None:
         return
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise ValueError(
-            f"bounds must be a pair (low, high), got {bounds!r}. Put all the lower "
-            "bounds in the first and all the upper ones in the second."
-        )
+        raise ValueError(f"bounds must be a pair (low, high), got {bounds!r}. {_OUR_FORM}")
+    if isinstance(bounds, list):
+        _refuse_two_pairs(bounds)
     below = Range("a number below infinity", lambda x: x < np.inf)
     above = Range("a number above minus infinity", lambda x: x > -np.inf)
     check_prefix("bounds[0]", bounds[0], below, True)
@@ -34,10 +38,20 @@ def check(bounds: Bounds | None) -> None:
         of_each(bounds, 0.0)
 
 
+def _refuse_two_pairs(bounds: Bounds) -> None:
+    is_pair = (isinstance(side, tuple | list) and len(side) == 2 for side in bounds)
+    if all(is_pair) and all(x is None or np.isscalar(x) for side in bounds for x in side):
+        raise ValueError(
+            f"bounds={bounds!r} could be (low, high), or a pair for each parameter. {_OUR_FORM}"
+        )
+
+
 def of_each(bounds: Bounds | None, params: Tree) -> dict[KeyPath, tuple[ArrayLike, ArrayLike]]:
     """The bounds of each parameter that has any."""
     if bounds is None:
         return {}
+    if isinstance(params, list) and all(isinstance(side, tuple) for side in bounds):
+        _refuse_two_pairs(bounds)
     lows, highs = (broadcast_prefix(f"bounds[{i}]", bounds[i], params) for i in (0, 1))
     found = {}
     for path, low in lows.items():
@@ -59,9 +73,16 @@ def inward(low: ArrayLike, high: ArrayLike, dtype: jnp.dtype) -> tuple[Array, Ar
     return -round_down(-low, dtype), round_down(high, dtype)
 
 
-def projected_gradient(g: Array, weight: Array, low: Array, high: Array) -> Array:
-    """A gradient that presses a weight against its bound counts as 0."""
-    return jnp.where(((g > 0) & (weight <= low)) | ((g < 0) & (weight >= high)), 0, g)
+def weights_for(grads: Tree, params: Tree, bounds: Bounds | None, retreat: bool) -> Tree:
+    """The weights, if either option needs them."""
+    if bounds is None and not retreat:
+        return None
+    return checks.weights_for(grads, params, "retreat" if retreat else "bounds")
+
+
+def is_pressed(g: Array, weight: Array, low: Array, high: Array) -> Array:
+    """Whether the gradient pushes a weight against its bound. It then counts as 0."""
+    return ((g > 0) & (weight <= low)) | ((g < 0) & (weight >= high))
 
 
 def cut_short(move: Array, weight: Array, low: Array, high: Array, dtype: DTypeLike) -> Array:

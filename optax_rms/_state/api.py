@@ -56,7 +56,7 @@ def read_state(state: Tree) -> dict[str, Tree]:
     | `mean` | centered RMSprop, SMORMS3 | m, the average gradient |
     | `variance` | centered RMSprop | v − m², which it keeps in place of v |
     | `momentum` | RMSprop | b, which has the sign of the gradients |
-    | `step_size` | Rprop | Δ |
+    | `step_size` | both Rprops | Δ, or the length of the parameter's row of B |
     | `sign` | Rprop | the stored sign of the gradient: −1, 0 or 1 |
     | `memory` | SMORMS3 | n |
 
@@ -150,6 +150,8 @@ def _checked(name: str, tree: Tree, like: Tree) -> dict[Place, Array]:
 
 def step_sizes(state: Tree) -> Tree:
     """Reads Rprop's step sizes Δ from an optimizer's state.
+
+    For `matrix_rprop` they are each parameter's reach: the furthest that one step can move it.
 
     Args:
       state: Rprop's state or any that encloses it, such as a chain's. It may have leading axes

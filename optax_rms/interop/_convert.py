@@ -78,7 +78,7 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
 
     converted, carried = buffers.write(like, fetch), _extras.carry(state, like)
     dropped, absent = (
-        [*(key[1] for key in keys if key[0] != "origin"), *map(str, extras)]
+        [*(key[1] for key in keys if key[0] not in ("origin", "sign")), *map(str, extras)]
         for keys, extras in (
             ([key for key in unused if unused[key]], carried.dropped),
             (lacking, carried.missing),

@@ -12,6 +12,7 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from optax_rms._base.trees import Place, place_of
 from optax_rms._base.types import Tree
+from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, nesting_fields, stages
 from optax_rms._storage import codec_of
@@ -44,7 +45,12 @@ class Extra(NamedTuple):
     @property
     def is_optional(self) -> bool:
         """Whether it may be left behind: another storage or variant has no use for it."""
-        return self.field in ("dither", "last_value") or self.place == ("dither",)
+        return self.field in (
+            "dither",
+            "last_value",
+            "step_matrix",
+            "last_gradients",
+        ) or self.place == ("dither",)
 
     def __str__(self) -> str:
         return f"{self.field} of {self.stage or 'the tree'} at state{keystr(self.path)}"
@@ -72,6 +78,14 @@ def _of_stage(stage: Stage) -> Iterator[Extra]:
     if not hasattr(node, "_fields"):
         yield Extra("", "leaf", place_of(stage.path), stage.path, frozenset(), node)
         return
+    if isinstance(node, MatrixState):
+        places = tuple(
+            "/".join(place_of(p)) for p, _ in jax.tree.leaves_with_path(node.last_gradients)
+        )
+        for field in ("step_matrix", "last_gradients"):
+            for path, leaf in jax.tree.leaves_with_path(getattr(node, field)):
+                at = (*stage.path, GetAttrKey(field), *path)
+                yield Extra(f"the matrix of {places}", field, place_of(path), at, frozenset(), leaf)
     for field, value in node._asdict().items():
         owner, at = type(node).__name__, (*stage.path, GetAttrKey(field))
         if stage.is_ours and codec_of(value).layout.dither:

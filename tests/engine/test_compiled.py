@@ -149,12 +149,11 @@ def test_an_eager_init_compiles_nothing_for_further_leaves():
 
 
 def test_a_guarded_buffer_is_stored_whole():
-    """If the choice were between new codes and the very array that it overwrites, LLVM would mask
-    the store."""
+    """LLVM masks a store that chooses between new codes and the array that they overwrite."""
     tx, params = rmsprop(0.1), jnp.ones(64)
     with on_the_cpu():
         text = compile_step(
             partial(update_and_apply, tx), params, tx.init(params), params
         ).as_text()
-    olds = re.findall(r"ROOT \S+ = f32\[64\]\S* select\(.*, %?([a-z]+)[^,]*?\)", text)
+    olds = re.findall(r"ROOT \S+ = f32\[64\]\S* select\([^)]*%([a-z]+)[^,)]*\)", text)
     assert olds and "param" not in olds

@@ -1,54 +1,17 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from problems import CLASSICS, rosenbrock
+from scipy.optimize import Bounds
 from support import (
     VARIANTS,
     assert_close,
-    compilations,
     noise,
-    versioned,
 )
 
-from optax_rms import minimize, step_sizes
-
-
-def test_a_call_compiles_its_fit_whole_and_reads_its_data_afresh():
-    def fun(w):
-        return jnp.sum((w - data) ** 2)
-
-    for data in noise(2, 43):
-        with compilations() as events:
-            result = minimize(fun, np.zeros(43, np.float32))
-        assert_close(result.params, data, atol=1e-4)
-        assert len(events) <= 2  # the fit, and a cast of its input
-
-
-@pytest.mark.parametrize(
-    ("fun", "start", "options", "status", "end"),
-    [
-        (lambda w: w, 0, {}, "unbounded", None),
-        (lambda w: -jnp.log(w), 1, {}, "unbounded", None),
-        (lambda w: -jnp.exp(w), 1, {}, "unbounded", None),
-        (jnp.log, -1, {}, "non-finite start", -1),
-        (jnp.sqrt, 0, {}, "non-finite start", 0),
-        (lambda w: (w - 9) ** 2, 0, {"max_steps": 5}, "out of steps", 0.05368),
-        (jnp.cos, 0, {}, "stalled", 0),
-        (lambda w: w, 0, {"bounds": (0, 1)}, "converged", 0),
-        (lambda w: -w, 0, {"bounds": (0, 1)}, "converged", 1),
-        (lambda w: (w - 1) ** 2, 1, {}, "converged", 1),
-        (lambda w: (w - 1e9) ** 2, 0, {}, "converged", 1e9),
-        (lambda w: (w - 1e9) ** 2, 1e6, {"learning_rate": 1e-6}, "converged", 1e9),
-        (lambda w: 1 + (1e9 * w - 1) ** 2, 0, {}, "converged", 1e-9),
-        (lambda w: w * jnp.log(w) + 10 * w, 1, {}, "converged", np.exp(-11)),
-    ],
-)
-@versioned
-def test_each_way_to_end(fun, start, options, status, end):
-    result = minimize(fun, start, **options)
-    assert str(result.status) == status and result.converged == (status == "converged")
-    assert end is None or result.params == pytest.approx(end, rel=2e-3, abs=0)
+from optax_rms import minimize, read_state, rprop, step_sizes
 
 
 def line(params, x, y):
@@ -84,17 +47,26 @@ def test_it_returns_the_best_point_that_it_saw():
     assert float(result.value) == pytest.approx(seen[0], rel=1e-4)
 
 
-def test_a_fit_goes_on_from_its_state():
+@pytest.mark.parametrize(("first", "then"), [(None, None), ("irprop+", None), (None, "irprop+")])
+def test_a_fit_goes_on_from_its_state(first, then):
     def fun(w):
-        return (w - 1e6) ** 2
+        return (w - 1e3) ** 2
 
-    first = minimize(fun, 0.0, max_steps=80)
-    assert first.status == "out of steps" and step_sizes(first.state) > 1e4
-    resumed, afresh = (minimize(fun, first.params, state=s) for s in (first.state, None))
-    assert resumed.converged and resumed.steps < afresh.steps - 50
-    assert minimize(
-        lambda w: (w + 5) ** 2, resumed.params, state=resumed.state
-    ).params == pytest.approx(-5)
+    def fit(start, state, steps):
+        return minimize(fun, start, state=state, max_steps=steps, learning_rate=0.01, variant=then)
+
+    first = minimize(fun, 0.0, max_steps=30, variant=first)
+    assert first.status == "out of steps" and step_sizes(first.state) > 1
+    resumed, afresh = (fit(first.params, state, 2) for state in (first.state, None))
+    assert resumed.params - first.params > 1 > afresh.params - first.params
+    ended = fit(first.params, first.state, 999)
+    assert ended.converged and ended.params == pytest.approx(1e3)
+    assert fit(-5.0, ended.state, 999).params == pytest.approx(1e3)
+
+
+def test_a_state_of_other_parameters_is_refused():
+    with pytest.raises(AssertionError, match=r"has dtype float32 and shape \(3,\).*\(2,\)"):
+        minimize(rosenbrock, jnp.ones(2), state=rprop(0.1).init(jnp.ones(3)))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +76,7 @@ def test_it_takes_rprop_s_settings(options):
     fun, start, _ = CLASSICS["booth"]
     result = minimize(fun, np.float32(start), learning_rate=np.float32([0.1, 1]), **options)
     assert result.converged and result.params.tolist() == pytest.approx([1, 3], abs=1e-4)
+    assert read_state(result.state).keys() == {"step_size", "sign"}
 
 
 def test_progress(capsys):
@@ -129,6 +102,13 @@ def test_a_traced_start_outside_the_bounds_has_a_status():
         (jnp.square, {}, r"real scalar loss, but returned float32\[2\]"),
         (lambda w: (w.sum(), w), {}, "pass has_aux=True"),
         (jnp.sum, {"has_aux": True}, r"must return \(loss, aux\)"),
+        (jnp.sum, {"bounds": [(0, 4), (1, 9)]}, r"a pair for each.*\(\[0, 1\], \[4, 9\]\)"),
+        (jnp.sum, {"bounds": Bounds([0, 1], [4, 9])}, r"\(\[0, 1\], \[4, 9\]\) here"),
+        (jnp.sum, {"tolerance": -1}, "tolerance must be in"),
+        (jnp.sum, {"callback": 3}, "callback must be a function"),
+        (jnp.sum, {"variant": "matrix", "storage": "16bit"}, "no use for .*16bit"),
+        (jnp.sum, {"variant": "bfgs"}, "variant must be one of 'matrix'"),
+        (jnp.sum, {"min_step_size": 2, "max_step_size": 1}, "Swap them"),
         (jnp.sum, {"max_steps": 0}, "max_steps must be at least 1"),
     ],
 )
@@ -143,3 +123,69 @@ def test_a_misspelt_status_and_half_precision_are_errors():
         _ = minimize(jnp.square, 1.0).status == "success"
     with pytest.raises(TypeError, match="bfloat16"):
         minimize(jnp.square, jnp.bfloat16(1))
+
+
+def test_scipy_s_bounds_in_a_tuple_are_refused_for_a_list():
+    with pytest.raises(ValueError, match="a pair for each"):
+        minimize(sum, [1.0, 2.0], bounds=((0, 4), (1, 9)))
+    assert minimize(sum, [1.0, 2.0], bounds=([0, 1], [4, 9])).params == [0, 1]
+
+
+def test_a_callback_gets_the_best_so_far():
+    seen = []
+    result = minimize(
+        lambda p: rosenbrock(p["w"]),
+        {"w": jnp.zeros(2), "name": "valley"},
+        progress_every=10,
+        callback=lambda *row: seen.append(row),
+    )
+    jax.effects_barrier()
+    steps, losses, params = zip(*seen, strict=True)
+    assert steps == tuple(range(10, result.steps + 1, 10)) and (np.diff(losses) <= 0).all()
+    assert params[1]["name"] == "valley" and rosenbrock(params[1]["w"]) == pytest.approx(losses[1])
+
+
+def test_a_looser_tolerance_ends_sooner_and_is_kept(x64):
+    def fit(tolerance):
+        return minimize(lambda w: 1 + rosenbrock(w), jnp.zeros(4), tolerance=tolerance)
+
+    loose, tight = fit(1e-3), fit(1e-12)
+    assert loose.converged and tight.converged and loose.steps < tight.steps - 10
+    assert loose.value - 1 < 1e-3 and tight.value - 1 < 1e-12
+
+
+class Polynomial(eqx.Module):
+    weights: jax.Array
+    degree: int
+    is_signed: bool
+
+
+def test_only_parameters_are_fitted():
+    def fun(p):
+        model = p["model"]
+        assert model.degree == 2 and model.is_signed is True and p["flag"] is True
+        return jnp.sum((model.weights - 3) ** model.degree) + (p["start"] - 1.5) ** 2
+
+    fitted = minimize(fun, {"model": Polynomial(jnp.ones(2), 2, True), "flag": True, "start": 1})
+    assert fitted.converged and fitted.params["start"] == pytest.approx(1.5)
+    assert fitted.params["flag"] is True and fitted.params["model"].degree == 2
+    with pytest.raises(ValueError, match="no numbers to fit"):
+        minimize(fun, {"flag": True})
+
+
+X = np.linspace(-1, 1, 30, dtype="f")[:, None]
+
+
+def test_an_equinox_network():
+    model = eqx.nn.MLP(1, 1, 4, 1, activation=jnp.tanh, key=jax.random.key(0))
+    result = minimize(lambda m: jnp.mean((jax.vmap(m)(X) - X**2) ** 2), model, max_steps=300)
+    assert result.value < 1e-4 and result.params(X[0]) == pytest.approx(1, abs=0.03)
+
+
+def test_an_nnx_network_with_dropout_and_statistics():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    rngs = nnx.Rngs(0)
+    norm = nnx.BatchNorm(1, use_running_average=True, rngs=rngs)
+    model = nnx.Sequential(norm, nnx.Dropout(0.01, rngs=rngs), nnx.Linear(1, 1, rngs=rngs))
+    result = minimize(lambda m: jnp.mean((m(X) - 3) ** 2), model, max_steps=300)
+    assert result.value < 1e-6 and result.params.layers[0].mean[...] == 0

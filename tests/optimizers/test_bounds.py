@@ -5,7 +5,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import reference
 from hypothesis import given
@@ -14,29 +13,15 @@ from support import (
     assert_close,
     each_rprop_storage,
     each_variant,
+    following,
     noise,
     scan,
     steps,
     versioned,
+    walk,
 )
 
 from optax_rms import rprop, step_sizes
-
-
-def walk(tx, start, gradient, length):
-    """The weights and the step sizes after each step, with the loss from `gradient(w, t)`."""
-
-    def step(carry, t):
-        value, grad = gradient(carry[0], t)
-        updates, state = tx.update(grad, carry[1], carry[0], value=value)
-        params = optax.apply_updates(carry[0], updates)
-        return (params, state), (params, step_sizes(state))
-
-    return jax.lax.scan(step, (start, tx.init(start)), jnp.arange(length))[1]
-
-
-def following(grads):
-    return lambda _, t: (jnp.float32(t), jnp.asarray(grads)[t])
 
 
 @partial(jax.jit, static_argnames="variant")

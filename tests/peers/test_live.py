@@ -100,5 +100,5 @@ def test_a_keras_configuration_brings_its_schedule(row):
     # A GPU divides roughly, so that there Keras itself starts some cycles a step early.
     with on_the_cpu():
         assert_close(np.array([schedule(count) for count in range(len(rates))]), rates)
-    config = keras.optimizers.RMSprop(schedule, rho=0.0, epsilon=0.0).get_config()
+    config = keras.optimizers.RMSprop(schedule, rho=0.0, epsilon=1e-30).get_config()
     assert_close(steps(presets.keras_rmsprop(**config), np.ones(len(rates))), rates)

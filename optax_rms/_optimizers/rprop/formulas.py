@@ -44,7 +44,7 @@ class Hyperparams(NamedTuple):
 
 
 def gradient(g: Array, s: Values, h: Hyperparams) -> Array:
-    g = g if h.bounds is None else bounds.projected_gradient(g, s.weight, *h.bounds)
+    g = g if h.bounds is None else jnp.where(bounds.is_pressed(g, s.weight, *h.bounds), 0, g)
     return g if h.has_failed is None else jnp.where(h.has_failed, 0, g)
 
 

@@ -66,15 +66,7 @@ class Options:
     def check(self) -> None:
         """Raises for what is wrong whatever the parameters are."""
         sizes = self.sizes
-        if is_function(sizes.learning_rate):
-            raise TypeError(
-                f"learning_rate={sizes.learning_rate!r} is a schedule, but Rprop's learning_rate "
-                "is only its first step size. To anneal, schedule max_step_size through "
-                "optax.inject_hyperparams, or chain optax.scale_by_schedule after it."
-            )
-        check_number("eta_minus", sizes.eta_minus, Range("in (0, 1)", lambda x: (x > 0) & (x < 1)))
-        growing = Range("finite and above 1", lambda x: (x > 1) & (x < np.inf))
-        check_number("eta_plus", sizes.eta_plus, growing)
+        check_adaptation(*sizes[:3])
         check_choice("variant", self.variant, get_args(Variant))
         check_choice("storage", self.storage, STEP_SIZES)
         for name, allowed in _SIZES.items():
@@ -96,6 +88,14 @@ class Options:
                     f"between min_step_size={low} and max_step_size={high}. Change it or them."
                 )
             self._check_grid(dict(zip(_SIZES, sizes, strict=True)))
+
+    def check_limits(self, params: Tree) -> None:
+        """The same for the limits alone."""
+        low_at, high_at = (self.size_for(name, params) for name in list(_SIZES)[1:])
+        for path, low in low_at.items():
+            if exceeds(low, high := high_at[path]):
+                raise ValueError(f"min_step_size={low} is above max_step_size={high}. Swap them.")
+            self._check_grid({"min_step_size": low, "max_step_size": high})
 
     def _check_grid(self, sizes: dict[str, ArrayLike]) -> None:
         grid = STEP_SIZES[self.storage].grid
@@ -129,3 +129,33 @@ class Options:
             (at_least_tiny(low, dtype), clamp_setting(high, dtype, 0)),
         )
         return grid.inward(*limits) if grid else limits
+
+
+def check_adaptation(learning_rate: Tree, eta_minus: Scalar, eta_plus: Scalar) -> None:
+    """Raises for a schedule in place of the first step size, or for factors out of range."""
+    if is_function(learning_rate):
+        raise TypeError(
+            f"learning_rate={learning_rate!r} is a schedule, but Rprop's learning_rate "
+            "is only its first step size. To anneal, schedule rprop's max_step_size through "
+            "optax.inject_hyperparams, or chain optax.scale_by_schedule after it."
+        )
+    check_number("eta_minus", eta_minus, Range("in (0, 1)", lambda x: (x > 0) & (x < 1)))
+    growing = Range("finite and above 1", lambda x: (x > 1) & (x < np.inf))
+    check_number("eta_plus", eta_plus, growing)
+
+
+def check_real(params: Tree) -> None:
+    """Raises if any parameter is complex."""
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if jnp.result_type(leaf).kind == "c":
+            raise TypeError(
+                f"params{keystr(path)} has dtype {jnp.result_type(leaf)}, and complex numbers "
+                "have no sign. Wrap Rprop in optax.contrib.split_real_and_imaginary."
+            )
+
+
+def scalar(value: Scalar | None, is_read: bool) -> Scalar | None:
+    """The loss that `update` was given as `value`, if the rule reads it."""
+    if is_read and value is not None and np.ndim(value):
+        raise ValueError(f"value must be the scalar loss, got shape {np.shape(value)}. Reduce it.")
+    return value if is_read else None

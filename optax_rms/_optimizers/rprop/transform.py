@@ -12,13 +12,14 @@ from jax.typing import ArrayLike
 from optax_rms._base.numerics import clamp_setting, real_scalar, working_dtype
 from optax_rms._base.trees import all_of, broadcast_prefix
 from optax_rms._base.types import Scalar, Transformation, Tree
+from optax_rms._base.vectors import common_dtype
 from optax_rms._engine import checks, creation
 from optax_rms._engine.leaf import compiled
 from optax_rms._engine.rule import Rule, intermediate, packed, stored
 from optax_rms._engine.run import run
 from optax_rms._optimizers import bounds
 from optax_rms._optimizers.rprop import formulas
-from optax_rms._optimizers.rprop.options import Options
+from optax_rms._optimizers.rprop.options import Options, check_real, scalar
 from optax_rms._optimizers.rprop.state import (
     UNKNOWN_LOSS,
     ForwardState,
@@ -63,11 +64,6 @@ def _rule(options: Options) -> Rule[formulas.Values, formulas.Hyperparams]:
     return Rule(formulas.Values, tuple(buffers), update, options.gradient, is_guarded=False)
 
 
-def _scalar_dtype(tree: Tree) -> jnp.dtype:
-    is_wide = any(working_dtype(leaf) == jnp.float64 for leaf in jax.tree.leaves(tree))
-    return jnp.dtype(jnp.float64 if is_wide else jnp.float32)
-
-
 def _shrink(options: Options, like: Tree, dtype: jnp.dtype) -> formulas.Shrink:
     """This step's η⁻ and Δmin. `like` gives the floor's structure, if it is not one number."""
     floor_at = options.size_for("min_step_size", like)
@@ -86,16 +82,11 @@ def _has_one_floor(options: Options) -> bool:
 
 
 def _init(options: Options, params: Tree) -> State:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        if jnp.result_type(leaf).kind == "c":
-            raise TypeError(
-                f"params{keystr(path)} has dtype {jnp.result_type(leaf)}, and complex numbers "
-                "have no sign. Wrap Rprop in optax.contrib.split_real_and_imaginary."
-            )
+    check_real(params)
     options.check_sizes(params)
     bounds.of_each(options.bounds, params)
     first_at, family = options.size_for("learning_rate", params), _family(options)
-    codecs, dtype = STEP_SIZES[options.storage], _scalar_dtype(params)
+    codecs, dtype = STEP_SIZES[options.storage], common_dtype(params)
     nothing = Trend(jnp.int32(0), jnp.int32(0), jnp.bool_(False))
 
     def first(path: KeyPath, dtype: jnp.dtype) -> Array:
@@ -136,7 +127,7 @@ def _update(
     rule = _rule(options)
     layouts = {buffer.name: buffer.codec.layout for buffer in rule.buffers if buffer.codec}
     like = checks.assert_buffers(layouts, state._asdict())
-    dtype = _scalar_dtype(like)
+    dtype = common_dtype(like)
     _assert_globals(options, state, dtype)
 
     has_failed = None
@@ -207,15 +198,7 @@ def build(options: Options) -> Transformation:
                 'variant="irprop+" compares losses, but got no value. '
                 "Call update(grads, state, params, value=loss)."
             )
-        if reads_value and value is not None and np.ndim(value):
-            raise ValueError(
-                f"value must be the scalar loss, got shape {np.shape(value)}. Reduce it."
-            )
-        weights = None
-        if options.retreat or options.bounds is not None:
-            weights = checks.weights_for(
-                updates, params, "retreat" if options.retreat else "bounds"
-            )
-        return _update(options, updates, state, weights, value if reads_value else None)
+        weights = bounds.weights_for(updates, params, options.bounds, options.retreat)
+        return _update(options, updates, state, weights, scalar(value, reads_value))
 
     return Transformation(lambda params: _init(options, params), update)

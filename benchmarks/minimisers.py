@@ -1,0 +1,103 @@
+"""Other minimisers, each at its default tolerance and at a tight one.
+
+Each takes the residuals as a function of the parameters, and a start. It returns the parameters,
+whether it says that it converged, and how many gradients or Jacobians it took.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimistix
+import scipy.optimize
+
+import optax_rms
+
+MOST_STEPS = 10_000
+
+
+def sum_of_squares(residuals):
+    return lambda w: jnp.sum(residuals(w) ** 2)
+
+
+def ours(residuals, start, **options):
+    result = optax_rms.minimize(sum_of_squares(residuals), start, **options)
+    return result.params, result.converged, result.steps
+
+
+def scipy_minimize(method, options, residuals, start):
+    both = jax.jit(jax.value_and_grad(sum_of_squares(residuals)))
+    result = scipy.optimize.minimize(
+        lambda w: tuple(map(np.float64, both(w.astype(start.dtype)))),
+        np.float64(start),
+        method=method,
+        jac=True,
+        options=options | {"maxiter": MOST_STEPS},
+    )
+    return result.x, result.success, result.nfev
+
+
+def least_squares(options, residuals, start):
+    fun, jac = (
+        lambda w, f=f: np.float64(f(w.astype(start.dtype)))
+        for f in (jax.jit(residuals), jax.jit(jax.jacfwd(residuals)))
+    )
+    result = scipy.optimize.least_squares(
+        fun, np.float64(start), jac, max_nfev=MOST_STEPS, **options
+    )
+    return result.x, result.success, result.nfev
+
+
+def optax_lbfgs(loss, start, tolerance, most_steps=MOST_STEPS):
+    """optax has no test of its own, so this stops when the gradient's norm is under `tolerance`."""
+    tx = optax.lbfgs()
+
+    def step(carry):
+        params, state, count = carry
+        value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+        updates, state = tx.update(grad, state, params, value=value, grad=grad, value_fn=loss)
+        count += optax.tree.get(state, "num_linesearch_steps").astype(count.dtype)
+        return optax.apply_updates(params, updates), state, count
+
+    def has_converged(state):
+        count, grad = optax.tree.get(state, "count"), optax.tree.get(state, "grad")
+        return (count > 0) & (jnp.linalg.norm(grad) < tolerance)
+
+    def goes_on(carry):
+        return ~has_converged(carry[1]) & (optax.tree.get(carry[1], "count") < most_steps)
+
+    params, state, count = jax.lax.while_loop(goes_on, step, (start, tx.init(start), jnp.int32(1)))
+    return params, has_converged(state), count
+
+
+def optimistix_bfgs(loss, start, rtol, atol, most_steps=MOST_STEPS):
+    solver = optimistix.BFGS(rtol, atol)
+    found = optimistix.minimise(
+        lambda w, _: loss(w), solver, start, max_steps=most_steps, throw=False
+    )
+    return found.value, found.result == optimistix.RESULTS.successful, found.stats["num_steps"]
+
+
+def of_residuals(minimiser, *settings):
+    return lambda residuals, start: minimiser(sum_of_squares(residuals), start, *settings)
+
+
+_TIGHT = {"ftol": 1e-15, "gtol": 1e-12}
+# The two in JAX have no default tolerance. Their usual ones here are a gradient as small as SciPy
+# asks for, and a relative change of a hundred-thousandth.
+MINIMISERS = {
+    "`minimize`": ours,
+    '`minimize`, `variant="irprop+"`': partial(ours, variant="irprop+"),
+    "SciPy's `least_squares`": partial(least_squares, {}),
+    "SciPy's `least_squares`, tight": partial(least_squares, _TIGHT | {"xtol": 1e-15}),
+    "SciPy's BFGS": partial(scipy_minimize, "BFGS", {}),
+    "SciPy's BFGS, tight": partial(scipy_minimize, "BFGS", {"gtol": 1e-12}),
+    "SciPy's L-BFGS-B": partial(scipy_minimize, "L-BFGS-B", {}),
+    "SciPy's L-BFGS-B, tight": partial(scipy_minimize, "L-BFGS-B", _TIGHT),
+    "`optax.lbfgs`": of_residuals(optax_lbfgs, 1e-5),
+    "`optax.lbfgs`, tight": of_residuals(optax_lbfgs, 1e-10),
+    "Optimistix's BFGS": of_residuals(optimistix_bfgs, 1e-5, 1e-8),
+    "Optimistix's BFGS, tight": of_residuals(optimistix_bfgs, 1e-12, 1e-14),
+}

@@ -1,0 +1,132 @@
+"""Matrix Rprop. `test_every_optimizer.py` runs it through JAX's and optax's wrappers."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from problems import rosenbrock
+from scipy.optimize import rosen_der
+from support import assert_close, following, noise, scan, tree, walk
+
+from optax_rms import matrix_rprop, read_state, rprop, step_sizes, write_state
+from optax_rms.interop import convert_state
+
+
+def descending(fun):
+    return lambda w, _: jax.value_and_grad(fun)(w)
+
+
+@pytest.mark.parametrize("size", [1, 3, 40])
+@pytest.mark.parametrize("settings", [(None, 0.5, 1.2), (0.3, 0.7, 1.5)], ids=str)
+def test_follows_the_formula(each_precision, size, settings):
+    start, grads = (
+        noise(size).astype(each_precision),
+        (0.5 + noise(30, size)).astype(each_precision),
+    )
+    start[0], grads[[7, 20]] = 0, 0
+    actual = walk(matrix_rprop(*settings), start, following(grads), 30)
+    expected = reference.matrix_rprop(lambda _, t: grads[t], start, 30, *settings)
+    tolerance = 1e-11 if each_precision == "float64" else 2e-4
+    assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_bounds_and_retreat_follow_the_formula(x64):
+    grads, bounds = np.float64(noise(40, 4) + np.array([1, -1, 0, 0])), (-0.5, np.arange(4) + 0.25)
+    grads[[5, 6, 19], 2] = np.nan
+    tx = matrix_rprop(0.3, bounds=bounds, retreat=True)
+    actual = walk(tx, jnp.zeros(4), following(grads), 40)
+    expected = reference.matrix_rprop(lambda _, t: grads[t], np.zeros(4), 40, 0.3, bounds=bounds)
+    assert_close(actual, expected, rtol=1e-10, atol=1e-12)
+    assert (actual[0] == -0.5).any() and (actual[0] >= -0.5).all()
+
+
+def test_a_tree_steps_as_its_vector_does():
+    def flat(tree):
+        return np.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(tree)])
+
+    start = flat(jax.tree.map(lambda x: x[None], tree()))[0]
+    expected, _ = scan(matrix_rprop(), start, flat(tree(9, seed=2)))
+    assert_close(flat(scan(matrix_rprop(), tree(), tree(9, seed=2))[0]), expected)
+
+
+def test_it_follows_rosenbrock_s_valley(x64):
+    path, _ = walk(matrix_rprop(), jnp.array([-1.2, 1]), descending(rosenbrock), 120)
+    assert_close(path[:40], reference.matrix_rprop(lambda w, _: rosen_der(w), [-1.2, 1], 40)[0])
+    assert rosenbrock(path[-1]) < 1e-6
+
+
+@pytest.mark.parametrize(("units", "loss"), [(1e-25, 1.0), (1e25, 1.0), (1.0, 1e35), (1e-9, 1e-35)])
+def test_units_do_not_matter(units, loss):
+    start, grads = 1 + abs(noise(3)), 0.5 + noise(20, 3)
+    factors = np.float32([units, 1, 1])
+    scaled, _ = scan(
+        matrix_rprop(), factors * start, np.float32(loss * np.float64(grads) / factors)
+    )
+    assert_close(scaled / factors, scan(matrix_rprop(), start, grads)[0], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda w: jnp.sum(w**2),
+        lambda w: jnp.sum((w - jnp.array([0.1, 0.7, 3.3])) ** 2) + (w.sum() - 1) ** 2,
+        lambda w: (0.3 * w[0] + 0.7 * w[1] - 1) ** 2 + (0.3 * w[0] + 0.7 * w[1] - 2.1) ** 2,
+        lambda w: jnp.abs(w[0] + w[1] - 0.3),
+    ],
+    ids=["zero", "minimum", "flat", "flat and kinked"],
+)
+def test_the_steps_stay_finite_for_100_000_steps(fun, each_precision):
+    path, sizes = walk(matrix_rprop(), jnp.array([1.0, 2.0, 3.0]), descending(fun), 100_000)
+    assert np.isfinite(path).all() and np.isfinite(sizes).all() and (sizes > 0).all()
+    assert fun(path[-1]) <= fun(path[300]) + 1e-5
+
+
+def test_the_steps_return_from_either_end_of_their_range():
+    for grads in ([1, -1] * 300 + [1] * 500, [1] * 600 + [1, -1] * 100):
+        sizes = walk(matrix_rprop(), 0.0, following(np.float32(grads)), len(grads))[1]
+        assert np.isfinite(sizes).all() and (sizes[-1] > 1) == (grads[-1] == 1)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_gradient_shows_and_leaves_the_state_alone(bad):
+    tx = matrix_rprop()
+    _, state = scan(tx, jnp.ones(2), noise(3, 2))
+    updates, after = tx.update(jnp.array([bad, 1.0]), state)
+    assert np.isnan(updates).all()
+    chex.assert_trees_all_equal(after, state)
+
+
+def test_a_none_gradient_counts_as_zero_and_has_no_update():
+    tx = matrix_rprop()
+    updates, _ = tx.update(tree() | {"bias": None}, tx.init(tree()))
+    expected, _ = tx.update(tree() | {"bias": np.zeros(3, "f")}, tx.init(tree()))
+    assert_close(updates, expected | {"bias": None})
+
+
+def test_too_many_parameters_are_refused_at_once():
+    with pytest.raises(ValueError, match=r"1,000,000 numbers.*4,096\. Use optax_rms\.rprop"):
+        matrix_rprop().init(jax.ShapeDtypeStruct((1000, 1000), "f"))
+
+
+def test_writing_a_reach_keeps_the_direction_of_its_row():
+    _, state = scan(matrix_rprop(), tree(), tree(9, seed=2))
+    doubled = write_state(state, step_size=optax.tree.scale(2, step_sizes(state)))
+    assert_close(doubled.step_matrix, 2 * state.step_matrix)
+    batched = jax.tree.map(lambda *x: jnp.stack(x), state, doubled)
+    assert_close(step_sizes(batched)["kernel"][1], step_sizes(doubled)["kernel"])
+
+
+def test_step_sizes_go_to_rprop_and_back():
+    matrix, plain = matrix_rprop(retreat=True), rprop(0.1)
+    _, state = scan(matrix, tree(), tree(9, seed=2))
+    chex.assert_trees_all_equal(convert_state(state, matrix.init(tree(seed=7))), state)
+    there = convert_state(state, plain.init(tree()))
+    assert_close(step_sizes(there), step_sizes(state))
+    assert not read_state(there)["sign"]["bias"].any()
+    _, there = scan(plain, tree(), tree(3, seed=4), there)
+    back = convert_state(there, matrix.init(tree()))
+    sizes = np.hstack([x.ravel() for x in jax.tree.leaves(step_sizes(there))])
+    assert_close(back.step_matrix, np.diag(sizes))
