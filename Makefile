@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 WORKERS ?= auto
 PYTEST = pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 GALLERY = train_digits saddle_and_plateau minibatch_drift adagrad_to_rmsprop no_tuning encoder \
-	compare_storage bfloat16_weights a2c_cartpole gaussian_process
+	compare_storage bfloat16_weights a2c_cartpole gaussian_process valley
 
 # The installs write no bytecode, so the first import must.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,7 +19,7 @@ demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/has-examples $(VENV)/has-test
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m "not slow"
 
 test-versioned: $(VENV)/has-examples $(VENV)/has-test
 	$(BIN)/$(PYTEST) -m versioned
@@ -29,6 +29,7 @@ test-oldest: $(VENV)-oldest/ready
 
 test-experiments: $(VENV)/has-examples $(VENV)/has-test
 	$(BIN)/$(PYTEST) tests/experiments
+	$(BIN)/$(PYTEST) -m slow
 
 test-processes: $(VENV)/has-examples $(VENV)/has-test
 	$(BIN)/python tests/two_processes.py

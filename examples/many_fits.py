@@ -1,126 +1,168 @@
-"""Fits a·exp(−kt) + c to 5,000 noisy curves at once, beside three other minimisers."""
+"""Fits thousands of noisy curves at once, beside other minimisers, each in its best arrangement."""
 
+import argparse
 import time
+from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import optimistix
-from helpers import report
-from scipy.optimize import curve_fit
+import scipy.optimize
+from helpers import peers, report
 
 import optax_rms
 
-FITS, NOISE, START = 5000, 0.05, jnp.array([1.0, 1.0, 0.0])
 TIMES = np.linspace(0, 4, 40, dtype=np.float32)
 TOLERANCE = 1e-3  # a fit is right if its loss is within this share of the least
-
-
-def curves(seed=0):
-    rng = np.random.default_rng(seed)
-    a, k, c = rng.uniform([0.5, 0.3, -1], [3, 3, 1], (FITS, 3)).T[..., None]
-    return np.float32(a * np.exp(-k * TIMES) + c + NOISE * rng.standard_normal((FITS, len(TIMES))))
-
-
-def model(t, a, k, c, exp=jnp.exp):
-    return a * exp(-k * t) + c
-
-
-def loss(params, y):
-    return jnp.mean((model(TIMES, *params) - y) ** 2)
-
-
-@jax.jit
-def rprop_round(params, ys, state, steps):
-    def fit(params, y, state):
-        return optax_rms.minimize(loss, params, y, state=state, max_steps=steps)
-
-    return jax.vmap(fit)(params, ys, state)
-
-
-def rprop(ys, rounds=(140, 400, 1500, 7960)):
-    """A batch runs until its slowest fit ends, so after each round only the slow ones go on."""
-    params, converged = np.tile(np.float32(START), (len(ys), 1)), np.zeros(len(ys), bool)
-    rows, state = np.arange(len(ys)), None
-    for steps in rounds:
-        result = jax.device_get(rprop_round(tuple(params[rows].T), ys[rows], state, steps))
-        params[rows], converged[rows] = np.transpose(result.params), result.converged
-        is_slow = result.status == "out of steps"
-        rows, state = rows[is_slow], jax.tree.map(itemgetter(is_slow), result.state)
-    return params, converged
-
-
-@jax.jit
-@jax.vmap
-def lbfgs(y):
-    tx, fun = optax.lbfgs(), partial(loss, y=y)
-
-    def step(carry):
-        params, state = carry
-        value, grad = optax.value_and_grad_from_state(fun)(params, state=state)
-        updates, state = tx.update(grad, state, params, value=value, grad=grad, value_fn=fun)
-        return optax.apply_updates(params, updates), state
-
-    def has_converged(state):
-        count, grad = optax.tree.get(state, "count"), optax.tree.get(state, "grad")
-        return (count > 0) & (jnp.linalg.norm(grad) < 1e-4)
-
-    def goes_on(carry):
-        return ~has_converged(carry[1]) & (optax.tree.get(carry[1], "count") < 100)
-
-    params, state = jax.lax.while_loop(goes_on, step, (START, tx.init(START)))
-    return params, has_converged(state)
-
-
-@jax.jit
-@jax.vmap
-def bfgs(y):
-    solution = optimistix.minimise(loss, optimistix.BFGS(1e-4, 1e-6), START, y, throw=False)
-    return solution.value, solution.result == optimistix.RESULTS.successful
-
-
-def scipy_loop(ys):
-    """Levenberg–Marquardt in float64, which knows that the loss is a sum of squares."""
-    fit = partial(curve_fit, partial(model, exp=np.exp), np.float64(TIMES), p0=np.float64(START))
-    return np.array([fit(y, maxfev=10_000)[0] for y in ys]), np.ones(len(ys), bool)
-
-
-MINIMISERS = {
-    "`minimize`, in four rounds": rprop,
-    "`minimize`, in one round": partial(rprop, rounds=[10_000]),
-    "`optax.lbfgs`": lbfgs,
-    "Optimistix's BFGS": bfgs,
-    "SciPy's `curve_fit`, in a loop": scipy_loop,
+ARRANGEMENTS = {
+    "One `vmap`": lambda fit, ys: jax.vmap(fit)(ys),
+    "Batches of 50": partial(jax.lax.map, batch_size=50),
+    "One by one": jax.lax.map,
 }
 
 
-def run(repeats=3):
-    """For each minimiser, its seconds, and whether each fit says it converged and is right."""
-    ys, runs = curves(), {}
-    for name, minimiser in MINIMISERS.items():
-        print(f"Timing {name}", flush=True)
-        seconds = []
-        for _ in range(1 + repeats):  # the first run compiles
-            start = time.perf_counter()
-            params, converged = jax.device_get(minimiser(ys))
-            seconds.append(time.perf_counter() - start)
-        fitted = model(np.float64(TIMES), *np.float64(params).T[..., None], exp=np.exp)
-        runs[name] = min(seconds[1:]), converged, ((fitted - ys) ** 2).mean(1)
-    least = np.nanmin([losses for *_, losses in runs.values()], axis=0)
-    return {name: (*run[:2], run[2] <= least * (1 + TOLERANCE)) for name, run in runs.items()}
+class Task(NamedTuple):
+    """With `np=np`, the loss takes NumPy's arrays, and leading axes too."""
+
+    draw: Callable
+    loss: Callable
+    start: np.ndarray
+    low: np.ndarray | None = None
+
+
+def decay(p, np=jnp):
+    return p[0] * np.exp(-p[1] * TIMES) + p[2]
+
+
+def noisy_decays(rng, fits):
+    truth = rng.uniform([0.5, 0.3, -1], [3, 3, 1], (fits, 3)).T[..., None]
+    return decay(truth, np) + 0.05 * rng.standard_normal((fits, len(TIMES)))
+
+
+def squared_error(p, y, np=jnp):
+    return np.mean((decay(p, np) - y) ** 2, axis=-1)
+
+
+def counted_decays(rng, fits):
+    """In half of them there is no background, so the best one is often on its bound of 0."""
+    truth = rng.uniform([20, 0.5, -2], [100, 2, 2], (fits, 3)).T[..., None]
+    return rng.poisson(decay(np.maximum(truth, 0), np))
+
+
+def poisson_deviance(p, y, np=jnp):
+    rates = decay(p, np)
+    return np.mean(rates - y - y * np.log(rates / np.maximum(y, 1)), axis=-1)
+
+
+TASKS = {
+    "Least squares": Task(noisy_decays, squared_error, np.float32([1, 1, 0])),
+    "Poisson": Task(counted_decays, poisson_deviance, np.float32([50, 1, 1]), np.zeros(3)),
+}
+
+
+def ours(task, y):
+    bounds = None if task.low is None else (task.low, None)
+    result = optax_rms.minimize(task.loss, task.start, y, bounds=bounds)
+    return result.params, result.converged
+
+
+def unbounded(minimiser, task, y):
+    """The peers in JAX take no bounds, so they fit the root of a positive parameter."""
+    if task.low is None:
+        return minimiser(lambda p: task.loss(p, y), jnp.asarray(task.start))[:2]
+    roots, converged, _ = minimiser(lambda r: task.loss(r**2, y), jnp.sqrt(task.start))
+    return roots**2, converged
+
+
+def levenberg_marquardt(task, y):
+    solver = optimistix.LevenbergMarquardt(1e-4, 1e-6)
+    found = optimistix.least_squares(lambda p, y: decay(p) - y, solver, task.start, y, throw=False)
+    return found.value, found.result == optimistix.RESULTS.successful
+
+
+def scipy_loop(task, ys):
+    """In float64: Levenberg–Marquardt for least squares, and otherwise L-BFGS-B with bounds."""
+
+    def fit(y):
+        if task.low is None:
+            p, flag = scipy.optimize.leastsq(lambda p: decay(p, np) - y, np.float64(task.start))
+            return p, flag <= 4
+        found = scipy.optimize.minimize(
+            task.loss, np.float64(task.start), (y, np), "L-BFGS-B", bounds=[(1e-9, None)] * 3
+        )
+        return found.x, found.success
+
+    return tuple(map(np.array, zip(*map(fit, np.float64(ys)), strict=True)))
+
+
+MINIMISERS = {
+    "`minimize`": ours,
+    "Optimistix's BFGS": partial(
+        unbounded, partial(peers.optimistix_bfgs, rtol=1e-4, atol=1e-6, most_steps=256)
+    ),
+    "`optax.lbfgs`": partial(unbounded, partial(peers.optax_lbfgs, tolerance=1e-4, most_steps=100)),
+    "Optimistix's Levenberg–Marquardt": levenberg_marquardt,
+}
+
+
+def timed(function, ys, repeats):
+    """The least seconds of some runs after a first one, which compiles, and the results."""
+    seconds = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        results = jax.device_get(function(ys))
+        seconds.append(time.perf_counter() - start)
+    return min(seconds[-max(repeats, 1) :]), results
+
+
+def run(fits=5000, repeats=3, arrangements=tuple(ARRANGEMENTS), with_scipy=True):
+    """For each task and minimiser: the seconds, and which fits say they converged and are right."""
+    results = {}
+    for title, task in TASKS.items():
+        ys, runs = np.float32(task.draw(np.random.default_rng(0), fits)), {}
+        for name, fit in MINIMISERS.items():
+            if task.low is None or fit is not levenberg_marquardt:
+                print(f"Timing {name}: {title}", flush=True)
+                runs[name] = {
+                    way: timed(jax.jit(partial(ARRANGEMENTS[way], partial(fit, task))), ys, repeats)
+                    for way in arrangements
+                }
+        if with_scipy:
+            runs["SciPy, in a loop"] = {"One by one": timed(partial(scipy_loop, task), ys, 0)}
+        ends = {name: next(iter(ways.values()))[1] for name, ways in runs.items()}
+        losses = {n: task.loss(np.float64(p).T[..., None], ys, np) for n, (p, _) in ends.items()}
+        least = np.nanmin(list(losses.values()), axis=0)
+        results[title] = {
+            name: (
+                {way: seconds for way, (seconds, _) in runs[name].items()},
+                ends[name][1],
+                losses[name] <= least * (1 + TOLERANCE),
+            )
+            for name in runs
+        }
+    return results
 
 
 def show(results):
-    rows = [
-        [name, f"{seconds:.2f}", f"{right.mean():.2%}", f"{says.mean():.2%}", (says & ~right).sum()]
-        for name, (seconds, says, right) in results.items()
-    ]
-    header = ["Minimiser", "Seconds", "Right", "Says that it converged", "Says so falsely"]
-    report.print_table(header, rows)
+    for title, runs in results.items():
+        rows = [
+            [
+                name,
+                *(f"{seconds[way]:.3f}" if way in seconds else "" for way in ARRANGEMENTS),
+                *(f"{right.mean():.2%}", f"{says.mean():.2%}", (says & ~right).sum()),
+            ]
+            for name, (seconds, says, right) in runs.items()
+        ]
+        report.print_table([title, *ARRANGEMENTS, "Right", "Says so", "Says so falsely"], rows)
 
 
 if __name__ == "__main__":
-    show(run())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fits", type=int, default=5000)
+    parser.add_argument("--vmap-only", action="store_true", help="as suits a GPU")
+    options = parser.parse_args()
+    only = {"arrangements": ["One `vmap`"], "with_scipy": False} if options.vmap_only else {}
+    show(run(options.fits, **only))

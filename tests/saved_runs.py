@@ -1,7 +1,8 @@
 """The runs whose state each format version saves, with Flax, Orbax, Equinox and pickle.
 
 `python tests/saved_runs.py N` saves them with the installed package into
-`tests/data/format<N>.zip`. Run it once, from the commit that pins version N.
+`tests/data/format<N>.zip`. Run it once, from the commit that pins version N. A new rule adds to a
+format: `python tests/saved_runs.py N-NAME` saves just the runs whose names begin with NAME.
 """
 
 import pickle
@@ -19,7 +20,7 @@ import orbax.checkpoint as ocp
 from flax import serialization
 from support import noise, scan
 
-from optax_rms import compensate_rounding, interop, presets, rmsprop, rprop, smorms3
+from optax_rms import compensate_rounding, interop, matrix_rprop, presets, rmsprop, rprop, smorms3
 
 DATA = Path(__file__).parent / "data"
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 20)
@@ -91,6 +92,9 @@ RUNS = {
     "rprop-retreating": lambda: rprop(0.1, variant="rprop+", bounds=(-1e3, 1e3), retreat=True),
     "rprop-retreating-16bit": lambda: rprop(0.1, retreat=True, storage="16bit"),
     "rprop-own-floors": lambda: rprop(0.1, 0.3, min_step_size=FLOORS, variant="rprop+"),
+    "matrix": lambda: matrix_rprop(),
+    "matrix-one-array": lambda: matrix_rprop(0.1),
+    "matrix-retreating": lambda: matrix_rprop(bounds=(-1e3, 1e3), retreat=True),
     "unused-partition": lambda: optax.partition(
         {"first": rprop(0.1), "second": rmsprop(0.1)}, lambda params: "second"
     ),
@@ -128,5 +132,6 @@ if __name__ == "__main__":
     assert not archive.with_suffix(".zip").exists(), "A saved format never changes."
     with tempfile.TemporaryDirectory() as root:
         for name in RUNS:
-            save(name, Path(root, name))
+            if name.startswith(sys.argv[1].partition("-")[2]):
+                save(name, Path(root, name))
         shutil.make_archive(archive, "zip", root)

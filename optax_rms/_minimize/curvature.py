@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_rms._base.numerics import nan_where
-from optax_rms._base.vectors import largest, product, times
+from optax_rms._base.vectors import inverse, largest, product, times
 from optax_rms._minimize.problem import Point, Problem, for_each
 
 _MOST_PRODUCTS = 2000  # for each solve by conjugate gradients
@@ -63,7 +63,7 @@ def by_eigenvectors(problem: Problem, point: Point) -> Survey:
     floors = jnp.array([0, problem.eps**0.5], dtype)
     directions, passes = lax.scan(refine, jnp.diag(axes), floors)
     curvatures, roots, is_finite = passes
-    return Survey(directions, curvatures[1], roots[0] * _inverse(axes), is_finite.all())
+    return Survey(directions, curvatures[1], roots[0] * inverse(axes), is_finite.all())
 
 
 def by_conjugate_gradients(problem: Problem, point: Point) -> Survey:
@@ -91,12 +91,15 @@ def by_conjugate_gradients(problem: Problem, point: Point) -> Survey:
 
     def direction_for(target: Array) -> tuple[Array, Array, Array]:
         way, is_solved = _solve(hessian_times, widths, target / largest(target), problem.eps)
-        return way, (way * hessian_times(way)).sum(), is_solved
+        return way, hessian_times(way), is_solved
 
     targets = jnp.stack([widths * point.gradient, jnp.where(is_curved, noise[0], 0)])
-    directions, curvatures, is_solved = lax.map(direction_for, targets)
+    ways, products, is_solved = lax.map(direction_for, targets)
+    overlap = (ways[1] * products[0]).sum() * inverse((ways[0] * products[0]).sum())
+    directions, products = (x.at[1].add(-overlap * x[0]) for x in (ways, products))
+    curvatures = (directions * products).sum(1)
     has_bare_slope = (problem.is_free(point) & ~is_curved & (point.gradient != 0)).any()
-    return Survey(directions, curvatures, _inverse(widths), is_solved.all() & ~has_bare_slope)
+    return Survey(directions, curvatures, inverse(widths), is_solved.all() & ~has_bare_slope)
 
 
 def _solve(
@@ -135,7 +138,7 @@ def _solve(
 
 def from_slopes(survey: Survey, slopes: Array) -> Array:
     """H⁻¹·g, from g's slope along each direction. Those with a curvature of 0 are left out."""
-    return times(survey.directions.T, _inverse(survey.curvatures) * slopes)
+    return times(survey.directions.T, inverse(survey.curvatures) * slopes)
 
 
 def solve(
@@ -144,12 +147,7 @@ def solve(
     """H⁻¹·target, at the point of the survey."""
     if len(survey.directions) == target.size:
         return from_slopes(survey, times(survey.directions, target))
-    widths = _inverse(survey.stiffness)
+    widths = inverse(survey.stiffness)
     size = largest(widths * target)
     x, is_solved = _solve(hessian_times, widths, widths * target / size, eps)
     return nan_where(~is_solved, size * x)
-
-
-def _inverse(x: Array) -> Array:
-    """1/x, or 0 where x is 0."""
-    return 1 / jnp.where(x == 0, jnp.inf, x)

@@ -9,6 +9,7 @@ import optax
 from jax import Array, lax
 
 from optax_rms._base.types import Tree
+from optax_rms._base.vectors import total
 from optax_rms._minimize.curvature import Survey
 from optax_rms._minimize.problem import Point, Problem
 from optax_rms._minimize.result import Status
@@ -167,7 +168,7 @@ def _run(
         is_better = (point.is_finite | (value == -jnp.inf)) & (value <= now.best.value)
         best = optax.tree.where(is_better | (now.steps == 0), point, now.best)
         is_tiny = jnp.abs(updates) <= 2 * problem.eps * jnp.abs(now.weights) + 1e-2 * resolution
-        promise = jnp.abs((point.gradient * updates).sum())
+        promise = jnp.abs(total(point.gradient * updates))
         is_quiet = is_good & (is_tiny.all() | (promise <= problem.tolerance * size))
         is_lost = ~jnp.isfinite(updates).all()
         has_gained = value < now.best.value - problem.tolerance * size

@@ -45,7 +45,8 @@ class Stepper(NamedTuple):
         sizes = jnp.where(sizes > 0, sizes, problem.eps**0.5 * problem.scale(weights))
         state = self.tx.init(weights)
         if not isinstance(state, MatrixState):
-            return write_state(state, step_size=sizes)
+            # Steps along the axes that were as long as a valley would only lead out of it.
+            return write_state(state, step_size=sizes if steps.ndim == 1 else 1e-3 * sizes)
         if steps.ndim == 1:
             return state._replace(step_matrix=jnp.diag(sizes))
         # The rows that are not needed come last, and there is one for each weight left uncovered.
@@ -60,7 +61,7 @@ def stepper_for(options: RpropOptions, is_matrix: bool, problem: Problem, like: 
     _, eta_minus, eta_plus, *_ = options.sizes
     if is_matrix:
         own = matrix_rprop.Options(None, eta_minus, eta_plus, problem.box, retreat=True)
-        return Stepper(matrix_rprop.build(own), jnp.inf, 3, 2**31 - 1)
+        return Stepper(matrix_rprop.build(own), jnp.inf, 2, 2**31 - 1)
 
     def limit(name: str) -> Array:
         size_at = options.size_for(name, like)

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from optax_rms._base.vectors import largest, length, times
+from optax_rms._base.vectors import inverse, largest, length, times
 from optax_rms._minimize.curvature import Survey
 from optax_rms._minimize.problem import Point, Problem, for_each
 
-_FAR = 0.25  # the furthest that a probe goes, as a share of any weight's scale
+_FAR = 0.25  # how far a probe goes where there is no curvature, as a share of any weight's scale
 _CLEAR = 1000  # a probe aims to change the loss by this many times its noise
 _COARSE = 1e-4  # where rounding may hide more than this share of the loss, a pass is in doubt
 
@@ -51,7 +51,8 @@ class _Model(NamedTuple):
     gain: Array  # of Newton's step along it
     newton: Array  # that step
     reach: Array  # how far it goes before some weight has changed by its scale
-    is_curved: Array  # upward, and by enough to show within its reach
+    shows_nearby: Array  # whether it curves upward by enough to show within its reach
+    is_convex: Array  # clearly so, however slightly
     is_concave: Array
 
 
@@ -66,8 +67,12 @@ def judge(problem: Problem, point: Point, survey: Survey) -> Verdict:
     model = _model(problem, point, survey, noise)
 
     roots = jnp.sqrt(jnp.where(survey.curvatures == 0, 1, jnp.abs(survey.curvatures)))
-    distances = jnp.where(model.is_curved | model.is_concave, jnp.sqrt(2 * aim) / roots, jnp.inf)
-    distances = jnp.clip(distances, _FAR * eps ** (1 / 3) * model.reach, _FAR * model.reach)
+    distances = jnp.maximum(jnp.sqrt(2 * aim) / roots, _FAR * eps ** (1 / 3) * model.reach)
+    near = _FAR * model.reach
+    near = jnp.where(model.shows_nearby | model.is_concave, jnp.minimum(distances, near), near)
+    # A weight that starts and ends near 0 has too small a scale to show a slight curvature.
+    goes_far = model.is_convex & ~model.shows_nearby
+    distances = jnp.where(goes_far, distances, near)
     ways = distances[:, None] * directions
     is_idle = _is_idle(problem, point, survey, noise)
     wanted = jnp.concatenate(
@@ -85,7 +90,9 @@ def judge(problem: Problem, point: Point, survey: Survey) -> Verdict:
     is_blocked = (probes != wanted).any(1)[6:].reshape(2, -1)
 
     rises = ((sides > noise) | is_blocked).all(0)
-    is_level = (sides <= 30 * noise).all(0) & ~(model.is_curved & rises)
+    is_as_foretold = ((sides < 100 * aim) | is_blocked).all(0)
+    is_curved = rises & (model.shows_nearby | (goes_far & is_as_foretold))
+    is_level = (sides <= 30 * noise).all(0) & ~is_curved
     # Level here but not further off is a plateau. Level to one side only is the edge of one.
     differs_far_off = ((jnp.abs(changes) > margin) & ~is_nan)[far].any()
     has_level = (is_used & is_level).any() | (is_idle & ~directions.any(0)).any()
@@ -93,15 +100,18 @@ def judge(problem: Problem, point: Point, survey: Survey) -> Verdict:
         differs_far_off | _has_saturated(problem, weights, is_idle & has_level)
     )
     is_plateau |= problem.is_free(point).all() & (is_level | ~is_used).all()
-    is_sound = ~is_used | (model.is_curved & rises)
-    is_plateau |= _is_running_off(problem, weights, jnp.where(is_sound[:, None], 0, ways))
+    is_sound = ~is_used | is_curved
+    is_plateau |= _is_running_off(
+        problem, weights, jnp.where(is_sound, 0, near)[:, None] * directions
+    )
     falls = changes.min() < -margin
     passes = (
         point.is_finite
         & survey.is_complete
         & (model.gain.sum() <= allowed)
         & (~is_used | ((rises | is_level) & ~model.is_concave)).all()
-        & ~(falls | is_plateau)
+        & (changes[2:].min() >= -margin)  # the shortcuts are too near to tell a fall from noise
+        & ~is_plateau
     )
     is_precise = problem.has_hessian & (rounding <= jnp.maximum(_COARSE, problem.tolerance) * size)
     is_firm = passes & is_sound.all() & (is_precise | (size <= 4 * rounding))
@@ -112,11 +122,14 @@ def judge(problem: Problem, point: Point, survey: Survey) -> Verdict:
     longest = jnp.maximum(0.1 * model.reach, jnp.abs(model.newton))
     lengths = jnp.where(is_bowl, jnp.minimum(decrement / roots, longest), 0.1 * model.reach)
     nudge = times(directions.T, jnp.where(is_sound | is_level, 0, 0.01 * model.reach))
-    lowest = jnp.argmin(changes)
-    goes_lower = falls | (~passes & (lowest < 2) & (changes[lowest] <= 0))
-    start = jnp.where(goes_lower, probes[lowest], problem.clip(weights + nudge))
     # Newton's step adds digits to the weights that the loss is too coarse to ask for.
-    shortcut = jnp.where((changes[0] < changes[1]) | (values[0] == 0), 0, 1)
+    shortcut = jnp.where((changes[0] < changes[1] - noise) | (values[0] == 0), 0, 1)
+    takes_shortcut = (
+        (model.gain.sum() > allowed) & ~model.is_concave.any() & (changes[shortcut] <= 10 * noise)
+    )
+    start = jnp.where(takes_shortcut, probes[shortcut], problem.clip(weights + nudge))
+    start = jnp.where(falls, probes[jnp.argmin(changes)], start)
+    lengths *= jnp.where((start == probes[shortcut]).all(), 0.1, 1)  # little of the way is left
     answer = Point(probes[shortcut], values[shortcut], point.gradient)
     return Verdict(
         passes,
@@ -134,28 +147,28 @@ def _model(problem: Problem, point: Point, survey: Survey, noise: Array) -> _Mod
     directions, curvatures, eps = survey.directions, survey.curvatures, problem.eps
     gradient = jnp.where(problem.is_free(point), point.gradient, 0)
     slopes, scale = times(directions, gradient), problem.scale(point.weights)[None]
-    # The root of the curvature that a direction would have if its weights did not cancel.
+    roots, reach = jnp.sqrt(jnp.abs(curvatures)), 1 / largest(directions / scale)[:, 0]
+
+    # Two things can pass for curvature. One is rounding, in proportion to `gross`: the root of the
+    # curvature that a direction would have if its weights did not cancel. The other is the gradient
+    # that is left beside the floor of a bent valley, such as that of a·b = 1.
     gross = length(directions * survey.stiffness[None])
     least = 30 * eps * gross
     blur = least if problem.has_hessian else problem.difference * gross
-    roots = jnp.sqrt(jnp.abs(curvatures))
-    is_resolved, reach = roots > blur, 1 / largest(directions / scale)[:, 0]
+    bending = 4 * times(jnp.abs(directions) / scale * jnp.abs(directions), jnp.abs(gradient))
+    is_real = jnp.abs(curvatures) > blur**2 + bending
+    is_clear = jnp.abs(curvatures) > blur**2 + bending + 30 * eps * gross**2
 
-    # Where the curvature is lost in rounding, a slope that is lost in it too counts as none.
-    excess = jnp.abs(slopes) - jnp.where(
-        is_resolved, 0, 2 * eps * jnp.abs(point.value) ** 0.5 * gross
-    )
-    divisors = jnp.where(is_resolved, roots, least)
-    gain = jnp.square(excess / jnp.where(divisors > 0, divisors, 1)) / 2
-    gain = jnp.where(excess > 0, jnp.where(divisors > 0, gain, jnp.inf), 0)
-    is_convex = is_resolved & (curvatures > 0)
-    newton = jnp.where(is_convex, -slopes / jnp.where(is_convex, curvatures, 1), 0)
+    # With no real curvature, assume the least, unless the slope too is lost in rounding.
+    excess = jnp.maximum(jnp.abs(slopes) - 2 * eps * jnp.sqrt(jnp.abs(point.value)) * gross, 0)
+    at_worst = jnp.where(least > 0, jnp.square(excess * inverse(least)) / 2, jnp.inf)
+    at_worst = jnp.where(excess > 0, jnp.minimum(at_worst, excess * reach), 0)
+    gain = jnp.where(is_real, jnp.square(slopes * inverse(roots)) / 2, at_worst)
 
-    # Beside a curved line of minima, as for a·b = 1, what is left of the gradient bends the loss.
-    bending = times(jnp.abs(directions) / scale * jnp.abs(directions), jnp.abs(gradient))
-    is_concave = curvatures < -(30 * eps * gross**2 + blur**2 + 4 * bending)
-    is_curved = is_convex & (roots * _FAR * reach > jnp.sqrt(32 * noise))
-    return _Model(gain, newton, reach, is_curved, is_concave)
+    is_bowl = (curvatures > 0) & (roots > blur)
+    newton = jnp.where(is_bowl, -slopes * inverse(curvatures), 0)
+    shows_nearby = is_bowl & is_real & (roots * _FAR * reach > jnp.sqrt(32 * noise))
+    return _Model(gain, newton, reach, shows_nearby, is_clear & is_bowl, is_clear & ~is_bowl)
 
 
 def _shortcuts(problem: Problem, weights: Array, newton: Array) -> Array:
@@ -182,7 +195,7 @@ def _has_saturated(problem: Problem, weights: Array, is_idle: Array) -> Array:
     """Whether an idle weight is lost in a function that has levelled out, like a tail of exp(−x²).
 
     The loss then reads the weight, so that NaN shows, and yet stays finite when it is infinite. A
-    weight that is multiplied by 0 fails the second test, and one that is never read fails the first.
+    weight that is never read fails the first test, and one that is multiplied by 0 the second.
     """
 
     def test_next(carry: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ import optax
 import pytest
 from support import (
     ALL,
+    MATRIX,
     RULES,
     STAGES,
     each,
@@ -51,7 +52,7 @@ def test_gradients_that_do_not_fit(make):
             attempt(tx, grads, state)
 
 
-@each(RULES | STAGES)
+@each(RULES | STAGES | MATRIX)
 @pytest.mark.parametrize(
     "spoil", [lambda x: x.astype(jnp.bfloat16), lambda x: x[None]], ids=["dtype", "shape"]
 )

@@ -16,12 +16,15 @@ from meshes import LAYOUTS, SHAPES, SPECS, TXS, mesh_of, sample, shard, step, tr
 from support import (
     assert_close,
     each,
+    noise,
     on_the_cpu,
+    scan,
     versioned,
 )
 
 from optax_rms import (
     clip_by_global_norm,
+    matrix_rprop,
     minimize,
     read_state,
     rprop,
@@ -179,3 +182,20 @@ def test_init_takes_parameters_in_host_memory(make):
     for init in (make.init, jax.jit(make.init)):
         chex.assert_trees_all_equal(jax.device_get(init(params)), expected)
     chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(make.init, params), expected)
+
+
+@each_mesh
+def test_matrix_rprop_gives_updates_that_are_sharded_as_the_gradients(axis_type):
+    tx, start, grads = (
+        matrix_rprop(bounds=(-2.0, 2.0), retreat=True),
+        np.tanh(noise(8)),
+        noise(3, 8),
+    )
+    expected, _ = scan(tx, start, grads)
+    with jax.set_mesh(mesh := mesh_of(axis_type)):
+        params, *rows = jax.device_put([start, *grads], NamedSharding(mesh, P("x")))
+        state = tx.init(params)
+        for row, known in zip(rows, expected, strict=True):
+            updates, state = jax.jit(tx.update)(row, state, params)
+            assert_close(np.asarray(updates), np.asarray(known), atol=1e-6)
+            assert updates.sharding.is_equivalent_to(params.sharding, 1)

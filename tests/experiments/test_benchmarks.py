@@ -2,10 +2,13 @@
 
 from types import SimpleNamespace
 
+import nist
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 import step_time
+from minimisers import MINIMISERS
 from recipes import RECIPES, perceptron
 from support import assert_close, scan, tree
 
@@ -28,3 +31,36 @@ def test_a_section_prints_a_ratio(section, monkeypatch, capsys):
     step_time.measure(section, SimpleNamespace(torch=False, rounds=1, only=""), bandwidth=1e9)
     _, name, _, ratio, *_ = capsys.readouterr().out.splitlines()[-1].split("|")
     assert name.strip() == "Rprop" and float(ratio) > 0
+
+
+MADE_UP = """Model:         Exponential Class
+
+               log[y] = b1 * exp[-b2*x1] +
+                        (b3)**2  +  e
+
+  b1 =    1           3          2.0  0.1
+  b2 =    0.1         1          0.5  0.1
+  b3 =    1           2          1.0  0.1
+
+Residual Sum of Squares:                    {least}
+
+Data:   y              x1
+"""
+
+
+def test_a_file_in_nist_s_format_is_read_and_scored(tmp_path):
+    x = np.linspace(0, 8, 20)
+    y = 2 * np.exp(-x / 2) + 1 + 0.01 * np.sin(9 * x)
+    found = scipy.optimize.least_squares(lambda b: b[0] * np.exp(-b[1] * x) + b[2] - y, [2, 0.5, 1])
+    rows = "\n".join(f"{np.exp(b):.15E} {a:.15E}" for a, b in zip(x, y, strict=True))
+    (path := tmp_path / "made_up.dat").write_text(MADE_UP.format(least=2 * found.cost) + rows)
+    problem = nist.read(path)
+    assert problem.starts.tolist() == [[1, 0.1, 1], [3, 1, 2]]
+    for name in MINIMISERS:
+        if "tight" in name or name == "`minimize`":
+            assert nist.score(MINIMISERS[name], [problem], "float64")[0] == "2 (2)", name
+    assert nist.score(lambda _, start: (start, True, 1), [problem], "float64")[:3] == (
+        "0 (0)",
+        0,
+        2,
+    )

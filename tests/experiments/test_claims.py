@@ -6,12 +6,8 @@ import chex
 import jax
 import numpy as np
 import pytest
-import scipy.optimize
 from problems import rosenbrock
-from scipy.optimize import rosen, rosen_der
 from support import VARIANTS
-
-import optax_rms
 
 
 @pytest.fixture
@@ -128,13 +124,13 @@ def test_the_gaussian_process_has_two_local_optima(run):
     assert short.params["noise"] == pytest.approx(0.2, abs=0.03)
 
 
-def test_nearly_all_of_many_fits_converge_and_none_falsely(monkeypatch):
+def test_nearly_all_of_many_fits_converge_and_none_falsely():
     example = importlib.import_module("many_fits")
-    monkeypatch.delitem(example.MINIMISERS, "`minimize`, in one round")  # the same fits, slowly
-    results = example.run(repeats=1)
+    results = example.run(fits=500, repeats=0, arrangements=["Batches of 50"])
     example.show(results)
-    _, says, right = results["`minimize`, in four rounds"]
-    assert says.mean() >= 0.98 and right[says].all()
+    for runs in results.values():
+        _, says, right = runs["`minimize`"]
+        assert says.mean() >= 0.99 and right[says].all()
 
 
 def test_a2c_learns(run, monkeypatch):
@@ -145,8 +141,8 @@ def test_a2c_learns(run, monkeypatch):
     assert lengths[-1].mean() > 70  # a game of random moves lasts about 22 steps
 
 
-def test_rosenbrock_is_where_rprop_loses():
-    start = np.array([-1.2, 1])
-    theirs = scipy.optimize.minimize(rosen, start, jac=rosen_der, method="L-BFGS-B")
-    ours = optax_rms.minimize(rosenbrock, start)
-    assert ours.converged and 6000 < ours.steps < 8000 and theirs.nfev < 50
+def test_only_the_matrix_follows_the_valley(run):
+    paths, losses = run("valley")
+    assert rosenbrock(paths["Matrix Rprop"][0][-1]) < 1e-4 < 1 < rosenbrock(paths["Rprop"][0][-1])
+    plain, matrix, lbfgs = (curve[-1] for curve in losses.values())
+    assert 100 * matrix < plain and matrix < lbfgs

@@ -38,14 +38,14 @@ def test_it_finds_scipy_s_optimum(name, each_precision):
         assert fun(np.float64(result.params)) == pytest.approx(scipy_minimum(name), abs=1e-6)
 
 
-BEYOND_RPROP = {"rosenbrock-far", "wood", "powell", "powell-badly-scaled", "bukin", "easom-far"}
+MAY_FAIL = {"bukin", "easom-far"}  # a kinked ridge, and a plateau
 
 
 @pytest.mark.parametrize("name", CLASSICS)
 def test_it_arrives_or_says_that_it_did_not(name, each_precision):
     fun, start, least = CLASSICS[name]
     result = minimize(fun, jnp.array(start))
-    assert result.converged or name in BEYOND_RPROP
+    assert result.converged or name in MAY_FAIL
     if result.converged:
         expected = pytest.approx(least, rel=1e-5, abs=1e-9)
         with jax.enable_x64(True):
@@ -66,10 +66,15 @@ def test_the_verdict_does_not_depend_on_the_loss_s_scale(each_precision):
         return jax.lax.map(lambda scale: minimize(lambda w: scale * fun(w), start), scales)
 
     kinked = at_each_scale(absolute_deviations, np.zeros(10))
-    assert (kinked.status == "stalled").all() and (kinked.value / scales > least + 1e-3).all()
+    assert (kinked.status == "stalled").all() and (kinked.value / scales < least + 1e-3).all()
     assert at_each_scale(least_squares, np.zeros(10)).converged.all()
     assert at_each_scale(lambda w: w @ w, np.ones(3)).converged.all()
 
 
-def test_it_runs_out_of_steps_on_thirty_unscaled_features(each_precision):
-    assert minimize(unscaled_cancer, np.zeros(31)).status == "out of steps"
+def test_thirty_unscaled_features(each_precision):
+    result = minimize(unscaled_cancer, np.zeros(31))
+    with jax.enable_x64(True):
+        both, hessian = jax.value_and_grad(unscaled_cancer), jax.hessian(unscaled_cancer)
+        options = {"method": "trust-exact", "jac": True, "hess": jax.jit(hessian), "tol": 1e-9}
+        least = scipy.optimize.minimize(jax.jit(both), np.zeros(31), **options).fun
+    assert result.converged and result.value == pytest.approx(least, abs=1e-6)

@@ -86,7 +86,7 @@ def test_no_saved_state_is_forgotten():
 def archives(tmp_path_factory):
     root = tmp_path_factory.mktemp("formats")
     for archive in DATA.glob("format*.zip"):
-        shutil.unpack_archive(archive, root / archive.stem)
+        shutil.unpack_archive(archive, root / archive.stem.partition("-")[0])
     return root
 
 
@@ -103,7 +103,7 @@ def restore(library, directory, template):
 
 WRAPPED = ("chain", "chain-8bit", "partition", "partition-8bit")  # these hold optax's states too
 SAVED = [
-    (int(archive.stem.removeprefix("format")), path.name)
+    (int(archive.stem.partition("-")[0].removeprefix("format")), path.name)
     for archive in sorted(DATA.glob("format*.zip"))
     for path in zipfile.Path(archive).iterdir()
 ]

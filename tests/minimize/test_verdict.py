@@ -10,6 +10,13 @@ from support import assert_close, noise, versioned
 
 from optax_rms import minimize
 
+
+@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def each_precision(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
 T, DAYS = np.linspace(0, 4, 40), np.arange(100)
 WAVELENGTHS = np.linspace(650, 663, 60)
 
@@ -89,7 +96,6 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision)
     assert result.converged and result.value == pytest.approx(least, rel=1e-5, abs=1e-10)
 
 
-@versioned
 @pytest.mark.parametrize(
     ("fun", "start", "options", "status"),
     [
@@ -112,8 +118,12 @@ def test_each_other_way_to_end(fun, start, options, status):
     assert (result.status == "stalled") == status.startswith("stalled")
 
 
-@pytest.mark.parametrize("first_day", [2000, 2_460_000])
-@pytest.mark.parametrize("variant", [None, "irprop+"])
+@versioned
+@pytest.mark.parametrize(
+    ("first_day", "variant", "each_precision"),
+    [(2000, "irprop+", "float32"), (2_460_000, None, "float32"), (2_460_000, None, "float64")],
+    indirect=["each_precision"],
+)
 def test_a_line_against_dates(first_day, variant, each_precision):
     t, y = first_day + DAYS, 10 + 0.03 * DAYS + 0.1 * np.sin(DAYS**2)
     least = np.mean((np.polyval(np.polyfit(DAYS, y, 1), DAYS) - y) ** 2)

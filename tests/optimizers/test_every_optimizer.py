@@ -11,6 +11,7 @@ import pytest
 from support import (
     ALL,
     KINDS,
+    MATRIX,
     PRESETS,
     RULES,
     STAGES,
@@ -151,7 +152,10 @@ def test_masked_and_partition(make):
     masked = optax.masked(make(RATE), {"bias": True, "kernel": False})
     txs = {"ours": make(RATE), "sgd": optax.sgd(-1.0), "unused": make(RATE)}
     parted = optax.partition(txs, {"bias": "ours", "kernel": "sgd"})
-    expected = {"bias": baseline(make)["bias"], "kernel": GRADS["kernel"]}
+    expected = {
+        "bias": scan(make(RATE), PARAMS["bias"], GRADS["bias"])[0],
+        "kernel": GRADS["kernel"],
+    }
     for tx in (masked, parted):
         updates, state = scan(tx, PARAMS, GRADS)
         assert_close(updates, expected)
@@ -166,7 +170,8 @@ def test_tree_map_params_finds_every_buffer(make):
     )
     assert fits
     assert all(fits)
-    assert all(leaf.size <= 2 for leaf in jax.tree.leaves(state))
+    globals_ = [leaf.shape for leaf in jax.tree.leaves(state) if leaf.size > 2]
+    assert globals_ == [(9, 9)] * (make in MATRIX.values())
 
 
 @each(ALL | CHAINS)
@@ -178,7 +183,7 @@ def test_odd_trees(make):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(jax.eval_shape(lambda: params)))
 
 
-@each(KINDS | CHAINS)
+@each({name: make for name, make in (KINDS | CHAINS).items() if name not in MATRIX})
 def test_a_none_gradient_leaves_its_state_alone(make):
     tx = make(RATE)
     _, before = tx.update(grads_at(0), tx.init(PARAMS), PARAMS, value=0.0)

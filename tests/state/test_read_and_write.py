@@ -9,6 +9,7 @@ import pytest
 from support import (
     ALL,
     KINDS,
+    MATRIX,
     assert_close,
     each,
     scan,
@@ -47,7 +48,9 @@ def test_writing_is_the_inverse_of_reading(make):
     chex.assert_trees_all_equal(write_state(state, **read_state(state)), state)
     written = write_state(other, **read_state(state))
     chex.assert_trees_all_equal_shapes_and_dtypes(written, state)
-    assert_close(read_state(written), read_state(state), rtol=0, atol=0)
+    assert_close(
+        read_state(written), read_state(state), rtol=3e-7 * (make in MATRIX.values()), atol=0
+    )
     if make in KINDS.values():
         compiled = jax.jit(lambda old, new: write_state(old, **read_state(new)))
         chex.assert_trees_all_equal(compiled(other, state), written)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from optax_rms._base.vectors import largest, times, unit
+from optax_rms._base.vectors import largest, times, total, unit
 
 
 def first_step_sizes(weights: Array) -> Array:
@@ -20,15 +20,15 @@ def direction(steps: Array, g: Array) -> Array:
 def adapted(steps: Array, g: Array, last_g: Array, eta_minus: Array, eta_plus: Array) -> Array:
     """B, lengthened along what held since the last gradient and shortened along what flipped."""
     u, last_u = direction(steps, g), direction(steps, last_g)
-    c = (u * last_u).sum()
+    c = total(u * last_u)
     held, flipped = (u + last_u) / 2, (u - last_u) / 2
-    gamma = jnp.where(c > 0, eta_plus, eta_minus) ** (jnp.abs(c) / 2)
+    gamma = jnp.exp(jnp.where(c > 0, jnp.log(eta_plus), jnp.log(eta_minus)) * jnp.abs(c) / 2)
     new = gamma * (
         steps
         + (eta_plus - 1) * jnp.outer(times(steps, held), held)
         + (eta_minus - 1) * jnp.outer(times(steps, flipped), flipped)
     )
-    return jnp.where(u.any() & last_u.any(), new, steps)
+    return jnp.where(total(u * u) * total(last_u * last_u) > 0, new, steps)
 
 
 def in_range(steps: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.tree_util import KeyPath
 
 from optax_rms._base.arguments import POSITIVE, STATIC, check_prefix
-from optax_rms._base.numerics import clamp_setting, nan_where, narrow, working_dtype
+from optax_rms._base.numerics import at_least_tiny, clamp_setting, nan_where, narrow, working_dtype
 from optax_rms._base.trees import all_of, broadcast_prefix
 from optax_rms._base.types import Scalar, Transformation, Tree
 from optax_rms._base.vectors import common_dtype, flatten, unflatten
@@ -110,7 +110,7 @@ def _update(
     if not jax.tree.leaves(grads):
         return grads, state
     dtype, old = common_dtype(like), state.step_matrix
-    eta_minus = clamp_setting(options.eta_minus, dtype, 0, 1)
+    eta_minus = clamp_setting(at_least_tiny(options.eta_minus, dtype), dtype, 0, 1)
     grad_at, weight_at = (dict(jax.tree.leaves_with_path(tree)) for tree in (grads, weights))
     box_at = {
         path: bounds.inward(*box, weight_at[path].dtype)
