@@ -6,7 +6,7 @@ can be checked; its value cannot.
 
 import numbers
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -109,3 +109,10 @@ def exceeds(first: ArrayLike, second: ArrayLike) -> bool:
     if a is None or b is None:
         return False
     return bool(np.any(a - 2.0**-23 * np.abs(np.where(np.isinf(a), 0, a)) > b))
+
+
+def whole_number(name: str, value: Any) -> int:
+    """A count of steps as an int, however it was held."""
+    if isinstance(value, bool | str) or not 0 <= value < 2**31 or value % 1:
+        raise ValueError(f"{name} must be a whole number of steps taken, got {value!r}.")
+    return int(value)

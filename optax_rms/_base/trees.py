@@ -30,6 +30,11 @@ def is_absent(node: object) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
+def flax_nnx_classes(node: object) -> set[str]:
+    """The names of the classes of Flax NNX that a node belongs to, without importing Flax."""
+    return {kind.__name__ for kind in type(node).__mro__ if kind.__module__.startswith("flax.nnx")}
+
+
 def all_of(flags: Tree) -> Array:
     """Whether every element of a tree is true."""
     return reduce(jnp.logical_and, map(jnp.all, jax.tree.leaves(flags)), jnp.bool_(True))

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
+from optax_rms._base.trees import flax_nnx_classes
 from optax_rms._base.types import Tree
 
 
@@ -52,7 +53,7 @@ def _are_fitted(node: Tree, is_plain: bool) -> list[bool]:
         kinds = (jnp.inexact, jnp.integer) if is_plain else (jnp.inexact,)
         dtype = getattr(node, "dtype", type(node))
         return [any(jnp.issubdtype(dtype, kind) for kind in kinds)]
-    flax_kinds = {kind.__name__ for kind in type(node).__mro__ if kind.__module__[:8] == "flax.nnx"}
+    flax_kinds = flax_nnx_classes(node)
     if "Variable" in flax_kinds and "Param" not in flax_kinds:  # such as BatchNorm's statistics
         return [False] * len(jax.tree.leaves(node))
     is_plain &= isinstance(node, list | tuple | Mapping)

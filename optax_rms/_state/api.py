@@ -8,10 +8,19 @@ import numpy as np
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
-from optax_rms._base.arguments import FINITE, LIMIT, NON_NEGATIVE, Range
-from optax_rms._base.trees import Place, by_path, is_absent, missing_and_extra, place_of, some
+from optax_rms._base.arguments import FINITE, LIMIT, NON_NEGATIVE, Range, concrete_or_none
+from optax_rms._base.trees import (
+    Place,
+    by_path,
+    flax_nnx_classes,
+    is_absent,
+    missing_and_extra,
+    place_of,
+    some,
+)
 from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
+from optax_rms._optimizers.rmsprop.state import ScaleByRmsWithCountState
 from optax_rms._state import buffers
 from optax_rms._state.walk import our_stages
 
@@ -45,6 +54,15 @@ def _merge(name: str, path: KeyPath, first: Tree, second: Tree) -> Tree:
 
 def _merged(name: str, parts: list[Tree]) -> Tree:
     return reduce(lambda first, second: _merge(name, (), first, second), parts)
+
+
+def _unboxed(tree: Tree) -> Tree:
+    """`tree` without the variables in which an `nnx.Optimizer` keeps each array."""
+
+    def is_box(node: Tree) -> bool:
+        return "OptState" in flax_nnx_classes(node)
+
+    return jax.tree.map(lambda x: jax.tree.leaves(x)[0] if is_box(x) else x, tree, is_leaf=is_box)
 
 
 def read_state(state: Tree) -> dict[str, Tree]:
@@ -88,7 +106,7 @@ def read_state(state: Tree) -> dict[str, Tree]:
             f"state is {describe(state)}, which holds no state of an optax_rms rule. For one from "
             "optax or from an older release, call optax_rms.interop.convert_state first."
         )
-    return {name: _merged(name, trees) for name, trees in parts.items()}
+    return {name: _unboxed(_merged(name, trees)) for name, trees in parts.items()}
 
 
 def write_state(state: Tree, **trees: Tree) -> Tree:
@@ -96,6 +114,7 @@ def write_state(state: Tree, **trees: Tree) -> Tree:
 
     The result has the layout, storage and sharding of `state`. Compact storage rounds to its
     nearest code. Under `jit` values cannot be checked, and a negative square or size becomes 0.
+    With bias correction, clearing a mean square is an error, and so is writing one at a count of 0.
 
     Args:
       state: Any state that `read_state` takes.
@@ -118,7 +137,36 @@ def write_state(state: Tree, **trees: Tree) -> Tree:
         if name not in present:
             raise ValueError(f"state has no {name!r} to write. It has {', '.join(present)}.")
         values[name] = _checked(name, tree, present[name])
+    _check_bias_correction(state, values.get("mean_square", {}))
     return buffers.write(state, lambda slot: values.get(slot.name, {}).get(slot.place))
+
+
+def _check_bias_correction(state: Tree, squares: dict[Place, Array]) -> None:
+    """Bias correction has one count, which takes every mean square to be that many steps old."""
+    for stage in our_stages(state):
+        if not isinstance(stage.node, ScaleByRmsWithCountState):
+            continue
+        count = concrete_or_none(jax.tree.leaves(stage.node)[0])
+        for path, old in jax.tree.leaves_with_path(buffers.read(stage)["mean_square"]):
+            label, new = "/".join(place_of(path)) or "params", squares.get(place_of(path))
+            if count is None or new is None or not all(map(_can_be_read, (old, new))):
+                continue
+            if not count.any() and np.any(new):
+                raise ValueError(
+                    "state has bias_correction and a count of 0, so its next step would forget "
+                    f"the mean_square of {label}. Set the count of the run first, with "
+                    "optax.tree.set(state, count=...)."
+                )
+            if np.any((np.asarray(new) == 0) & (np.asarray(old) != 0)):
+                raise ValueError(
+                    f"state has bias_correction with a count of {count}, so a mean_square of 0 in "
+                    f"{label} would go uncorrected and step too far. Write a typical value, such "
+                    "as the mean of that leaf's mean_square."
+                )
+
+
+def _can_be_read(leaf: Array) -> bool:
+    return not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True)
 
 
 def _checked(name: str, tree: Tree, like: Tree) -> dict[Place, Array]:
@@ -141,7 +189,7 @@ def _checked(name: str, tree: Tree, like: Tree) -> dict[Place, Array]:
             )
         if np.iscomplexobj(leaf) and wanted[place].dtype.kind != "c":
             raise TypeError(f"The {label} is complex, but must be real.")
-        if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True):
+        if _can_be_read(leaf):
             numbers = np.asarray(leaf).real
             if (bad := numbers[~allowed.holds(numbers)]).size:
                 raise ValueError(f"The {label} must be {allowed.text}, but holds {bad[0]}.")

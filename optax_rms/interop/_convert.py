@@ -5,29 +5,41 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
-from optax_rms._base.arguments import check_choice
-from optax_rms._base.trees import some
+from optax_rms._base.arguments import POSITIVE, check_choice, check_prefix, whole_number
+from optax_rms._base.trees import Place, place_of, some
 from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._engine.creation import placed_like
 from optax_rms._state import buffers
-from optax_rms._state.buffers import Slot
+from optax_rms._state.buffers import Slot, holds_rate
 from optax_rms._state.walk import our_stages
-from optax_rms.interop import _extras, _format1, _optax
+from optax_rms.interop import _format1, _optax
+from optax_rms.interop._carry import Carried, Keep, carry
+from optax_rms.interop._extras import LATER_STAGE, Extra, extras, may_scale
 
 Missing = Literal["error", "init"]
+_OPTIONAL = ("origin", "sign")  # another kind of Rprop may have no use for these
 
 
-def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tree:
-    """Puts a state into the layout, storage, dtypes and sharding of another.
+def convert_state(
+    state: Tree,
+    like: Tree,
+    *,
+    missing: Missing = "error",
+    settings: Keep | None = None,
+    learning_rate: Tree = None,
+    step: int | None = None,
+) -> Tree:
+    """Puts what a state has learned into the layout, storage, dtypes and sharding of another.
 
     Buffers are matched by parameter path, so the two may differ in their storage, chains,
-    partitions and wrappers. Step counts, injected hyperparameters and other stages' state come
-    along. A stage that only `like` has starts afresh, and a new schedule starts at the run's step
-    count if `state` has one, or else at 0. Anything in `state` that has no place is an error.
+    partitions and wrappers. Step counts and other stages' state come along, and a stage that only
+    `like` has starts afresh. Anything in `state` that has no place is an error. It never chooses a
+    setting for you. Between `rprop` and `matrix_rprop`, the step sizes come along.
 
     `state` may be ours in any format version, or from `optax.rmsprop` or `optax.rprop`. Three
     things are not determined by what is saved:
@@ -44,6 +56,12 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
       like: `tx.init(params)`, for the optimizer that is to continue.
       missing: What to do about parameters or buffers that only `like` has: `"error"`, or `"init"`
         to keep them as `like` has them.
+      settings: Which to keep where settings from `optax.inject_hyperparams` differ: `"saved"` or
+        `"like"`. Without it, a difference is an error. One rule's never go to another rule.
+      learning_rate: The rate of the last step, if only one of the two has `lr_in_momentum`. The
+        momentum is rescaled by it. It is a number, or a tree prefix of them.
+      step: Where the schedules of `like` stand. By default that is the count of the same steps in
+        `state`, or 0 if it counts nothing. If it only counts other steps, this is needed.
 
     Returns:
       A state for `tx`.
@@ -57,41 +75,100 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
       -0.12
     """
     check_choice("missing", missing, get_args(Missing))
+    if settings is not None:
+        check_choice("settings", settings, get_args(Keep))
+    check_prefix("learning_rate", learning_rate, POSITIVE, True)
     state = _optax.as_ours(_format1.upgraded(state))
-    for name, tree in {"state": state, "like": like}.items():
-        if not our_stages(tree) and not any(_extras.extras(tree)):
+    sources, targets = extras(state), extras(like)
+    for name, tree, found in (("state", state, sources), ("like", like, targets)):
+        if not found and not our_stages(tree):
             raise ValueError(
                 f"{name} is {describe(tree)}, which holds nothing to convert. "
                 "Build like as tx.init(params), for an optax_rms optimizer."
             )
-    unused: dict[tuple[str, str], list[Array]] = defaultdict(list)
+    carried = carry(
+        sources, targets, settings, None if step is None else whole_number("step", step)
+    )
+    rates = {place_of(path): rate for path, rate in jax.tree.leaves_with_path(learning_rate)}
+    unused: dict[tuple[str, Place], list[tuple[Slot, Array]]] = defaultdict(list)
     for slot, value in buffers.read_slots(state):
-        unused[slot.name, _label(slot)].append(value)
-    lacking = []
+        unused[slot.name, slot.place].append((slot, value))
+    filled: list[tuple[Slot, Slot]] = []
+    lacking: list[Slot] = []
 
     def fetch(slot: Slot) -> Array | None:
-        key = slot.name, _label(slot)
-        if not unused[key]:
-            lacking.append(key)
+        if not unused[slot.name, slot.place]:
+            lacking.append(slot)
             return None
-        return _shaped(key[1], unused[key].pop(0), slot.shape)
+        source, value = unused[slot.name, slot.place].pop(0)
+        filled.append((source, slot))
+        return _in_units_of(slot, source, _shaped(_label(slot), value, slot.shape), rates)
 
-    converted, carried = buffers.write(like, fetch), _extras.carry(state, like)
-    dropped, absent = (
-        [*(key[1] for key in keys if key[0] not in ("origin", "sign")), *map(str, extras)]
-        for keys, extras in (
-            ([key for key in unused if unused[key]], carried.dropped),
-            (lacking, carried.missing),
+    converted = buffers.write(like, fetch)
+    _check_units(filled, bool(rates))
+    dropped = [slot for left in unused.values() for slot, _ in left]
+    _check_all_placed(dropped, lacking, carried, missing)
+    _check_bias_correction(targets, carried, [slot for _, slot in filled], lacking)
+
+    def extra(path: KeyPath, template: Array) -> Array:
+        if path not in carried.values:
+            return template
+        value, kind = carried.values[path], jax.typeof(template)
+        array = jnp.full(kind.shape, value) if isinstance(value, int) else value
+        array = _shaped(f"state{keystr(path)}", array, kind.shape)
+        return placed_like(template, jnp.array(array, kind.dtype))
+
+    return jax.tree.map_with_path(extra, converted)
+
+
+def _label(slot: Slot) -> str:
+    return f"the {slot.name} of {'/'.join(slot.place) or 'params'}"
+
+
+def _in_units_of(target: Slot, source: Slot, value: Array, rates: dict[Place, Array]) -> Array:
+    if holds_rate(target.stage) == holds_rate(source.stage):
+        return value
+    prefixes = (target.place[:n] for n in range(len(target.place) + 1))
+    if (rate := next((rates[prefix] for prefix in prefixes if prefix in rates), None)) is None:
+        raise ValueError(
+            f"In state {_label(source)} is that of lr_in_momentum={holds_rate(source.stage)}, and "
+            "in like it is not. Pass learning_rate=, its rate at the last step, to rescale it."
         )
+    return value * rate if holds_rate(target.stage) else value / rate
+
+
+def _check_units(filled: list[tuple[Slot, Slot]], has_rates: bool) -> None:
+    """Momentum that holds the rate means the same only if the same stages follow it."""
+    pairs = {(a.stage.path, b.stage.path): (a.stage, b.stage) for a, b in filled}.values()
+    for pair in pairs:
+        before, after = (may_scale(stage) if holds_rate(stage) else [] for stage in pair)
+        if before != after:
+            raise ValueError(
+                f"The momentum at state{keystr(pair[0].path)} is followed by other stages than it "
+                f"is in like. {LATER_STAGE} The same goes for like, but there divide."
+            )
+    if has_rates and all(holds_rate(before) == holds_rate(after) for before, after in pairs):
+        raise ValueError(
+            "learning_rate= rescales momentum where lr_in_momentum differs, and here it does not. "
+            "Leave it out. To change the rate, build like with the new one."
+        )
+
+
+def _check_all_placed(
+    dropped: list[Slot], lacking: list[Slot], carried: Carried, missing: Missing
+) -> None:
+    lost, absent = (
+        [*(_label(slot) for slot in slots if slot.name not in _OPTIONAL), *map(str, others)]
+        for slots, others in ((dropped, carried.dropped), (lacking, carried.missing))
     )
-    if dropped:
+    if lost:
         has_clock = any(extra.is_clock for extra in carried.dropped)
         raise ValueError(
-            f"like has no place for {some(dropped)}"
+            f"like has no place for {some(lost)}"
             + (f", and has {some(absent)} instead. " if absent else ". ")
-            + "Build like from the same parameters, with the same rule, centered, momentum, "
-            "lr_in_momentum and bias_correction and the same other stages. To leave something "
-            "behind on purpose, use write_state(like, ...) with what you keep of read_state(state)."
+            + "Build like from the same parameters, with the same rule, centered, momentum and "
+            "bias_correction and the same other stages. To leave something behind on purpose, use "
+            "write_state(like, ...) with what you keep of read_state(state)."
             + (" A constant rate keeps the count as optax.constant_schedule(rate)." * has_clock)
         )
     if absent and missing == "error":
@@ -100,18 +177,25 @@ def convert_state(state: Tree, like: Tree, *, missing: Missing = "error") -> Tre
             'that were being trained with, or pass missing="init" to start these afresh.'
         )
 
-    def extra(path: KeyPath, template: Array) -> Array:
-        if path not in carried.values:
-            return template
-        value = _shaped(f"state{keystr(path)}", carried.values[path], jnp.shape(template))
-        return placed_like(template, jnp.array(value, jax.typeof(template).dtype))
 
-    return jax.tree.map_with_path(extra, converted)
-
-
-def _label(slot: Slot) -> str:
-    kind = f" (lr_in_momentum={buffers.holds_rate(slot.stage)})" * (slot.name == "momentum")
-    return f"the {slot.name}{kind} of {'/'.join(slot.place) or 'params'}"
+def _check_bias_correction(
+    targets: list[Extra], carried: Carried, filled: list[Slot], lacking: list[Slot]
+) -> None:
+    """A stage that corrects its averages by one count needs them all to be that old."""
+    has_old = {slot.stage.path for slot in filled}
+    has_new = {slot.stage.path for slot in lacking} | {e.stage.path for e in carried.missing}
+    for count in (target for target in targets if target.field == "count" and not target.is_clock):
+        if count.path not in carried.values and count.stage.path in has_old:
+            raise ValueError(
+                f"state has no {count}, so its averages were not corrected for their bias. "
+                "Build like without bias_correction."
+            )
+        if count.stage.path in has_new and np.any(carried.values.get(count.path, 0)):
+            raise ValueError(
+                f"The {count} is {carried.values[count.path]}, which would correct the bias of new "
+                "parameters as if they were that old. Give them a rule of their own in like, with "
+                "optax.partition, so that they have their own count."
+            )
 
 
 def _shaped(label: str, value: Array, shape: tuple[int, ...]) -> Array:

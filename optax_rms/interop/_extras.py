@@ -1,157 +1,170 @@
-"""Carries over what a state holds besides our rules' buffers: counts, and other stages' state."""
+"""What a state holds besides our rules' buffers: counts, settings, and other stages' state."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
-import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from optax_rms._base.trees import Place, place_of
 from optax_rms._base.types import Tree
+from optax_rms._optimizers.compensation.api import CompensationState
 from optax_rms._optimizers.matrix_rprop.state import MatrixState
+from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, nesting_fields, stages
 from optax_rms._storage import codec_of
 
-# Stages whose count is the number of steps that the run has taken, for a schedule to read.
-_CLOCKS = (
-    "ScaleByScheduleState",
-    "WrappedScheduleState",
-    "WeightDecaySchedule",
-    "InjectHyperparamsState",
-    "InjectStatefulHyperparamsState",
+_INJECTED = (optax.InjectStatefulHyperparamsState, optax.schedules.InjectHyperparamsState)
+_RATE = optax.constant_schedule(0.0)
+# The stages whose count a schedule reads. optax does not export the last two classes.
+_SCHEDULES = (
+    optax.ScaleByScheduleState,
+    type(jax.eval_shape(optax.schedules.WrappedSchedule(_RATE).init)),
+    type(jax.eval_shape(optax.add_decayed_weights(_RATE).init, ())),
 )
-_BIAS_CORRECTION = "ScaleByRmsWithCountState"
+# These may be left behind, since another storage or variant has no use for them.
+_OPTIONAL = ("dither", "last_value", "step_matrix", "last_gradients")
 
 
 class Extra(NamedTuple):
-    """One such leaf."""
+    """One such leaf.
 
-    stage: str
+    Attributes:
+      meaning: What two extras share if one can take the other's place.
+      place: Its place in its field: a parameter's, or the name of a setting.
+      path: Its path in the whole state.
+      scope: The parameters that it concerns, or none if that cannot be told.
+      accumulators: How many `optax.MultiSteps` it is outside of. If none, a count is of updates.
+    """
+
+    meaning: Hashable
+    stage: Stage
     field: str
-    place: Place  # within the field; a parameter's, if the field is shaped like the parameters
-    path: KeyPath  # within the whole state
-    scope: frozenset[Place]  # the parameters of its part of a partition, or none for all
+    place: Place
+    path: KeyPath
     value: Array
+    scope: frozenset[Place] = frozenset()
+    accumulators: int = 0
+
+    @property
+    def is_schedule(self) -> bool:
+        return isinstance(self.stage.node, _SCHEDULES)
 
     @property
     def is_clock(self) -> bool:
-        return self.field == "count" and self.stage in _CLOCKS
+        """Whether it counts the steps of the run, and not those of one average."""
+        return self.field == "count" and isinstance(self.stage.node, _SCHEDULES + _INJECTED)
+
+    @property
+    def is_setting(self) -> bool:
+        return self.field == "hyperparams" and isinstance(self.stage.node, _INJECTED)
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether it is a setting that a schedule overwrites at every step."""
+        return self.place[0] in getattr(self.stage.node, "hyperparams_states", ())
 
     @property
     def is_optional(self) -> bool:
-        """Whether it may be left behind: another storage or variant has no use for it."""
-        return self.field in (
-            "dither",
-            "last_value",
-            "step_matrix",
-            "last_gradients",
-        ) or self.place == ("dither",)
+        return self.field in _OPTIONAL or self.place == ("dither",)
+
+    def concerns(self, scope: frozenset[Place]) -> bool:
+        return not self.scope or not scope or not self.scope.isdisjoint(scope)
 
     def __str__(self) -> str:
-        return f"{self.field} of {self.stage or 'the tree'} at state{keystr(self.path)}"
+        return f"{self.field} of {type(self.stage.node).__name__} at state{keystr(self.path)}"
 
 
 def extras(state: Tree) -> list[Extra]:
     """Every leaf of `state` that is not in a buffer of our rules."""
-    found, scopes = [], defaultdict[KeyPath, set[Place]](set)
-    for stage in stages(state):
-        own = list(_of_stage(stage))
-        places = {extra.place for extra in own if extra.place and extra.stage not in _CLOCKS}
-        if stage.is_ours:
-            places = {place_of(p) for p, _ in jax.tree.leaves_with_path(buffers.shapes(stage))}
+    everything = stages(state)
+    leaves = {stage.path: list(_leaves(stage)) for stage in everything}
+    # What is within each wrapper, under its path, and within the whole state, under None.
+    places: dict[KeyPath | None, set[Place]] = defaultdict(set)
+    rules: dict[KeyPath, set[Hashable]] = defaultdict(set)
+    for stage in everything:
+        own = _parameters(stage, leaves[stage.path])
+        places[None] |= own
+        for wrapper in stage.wrappers:
+            places[wrapper.path] |= own
+            rules[wrapper.path] |= _rule(stage, leaves[stage.path])
+    scopes = {path: frozenset(found) for path, found in places.items()}
+
+    def scope_of(stage: Stage) -> frozenset[Place]:
         masks = [
             outer.path for outer in stage.wrappers if isinstance(outer.node, optax.MaskedState)
         ]
-        for mask in masks:
-            scopes[mask] |= places
-        found += [(extra, masks) for extra in own]
-    return [e._replace(scope=frozenset(scopes[masks[-1]])) if masks else e for e, masks in found]
+        return scopes[masks[-1] if masks else None]
+
+    accumulating = [stage for stage in everything if isinstance(stage.node, optax.MultiStepsState)]
+    found = []
+    for stage in everything:
+        around = {outer.path for outer in (*stage.wrappers, stage)}
+        for extra in leaves[stage.path]:
+            extra = extra._replace(scope=scope_of(stage))
+            outside = [
+                s for s in accumulating if s.path not in around and extra.concerns(scope_of(s))
+            ]
+            # One rule's ε is not another's, and micro-batches are not updates.
+            more = (
+                frozenset(rules[stage.path]) if extra.is_setting else len(outside) * extra.is_clock
+            )
+            found.append(extra._replace(meaning=(extra.meaning, more), accumulators=len(outside)))
+    return found
 
 
-def _of_stage(stage: Stage) -> Iterator[Extra]:
+def _leaves(stage: Stage) -> Iterator[Extra]:
     node, nesting = stage.node, nesting_fields(stage)
     if not hasattr(node, "_fields"):
-        yield Extra("", "leaf", place_of(stage.path), stage.path, frozenset(), node)
+        place = place_of(stage.path)
+        yield Extra(place, stage, place[-1] if place else "leaf", (), stage.path, node)
         return
-    if isinstance(node, MatrixState):
-        places = tuple(
-            "/".join(place_of(p)) for p, _ in jax.tree.leaves_with_path(node.last_gradients)
-        )
-        for field in ("step_matrix", "last_gradients"):
-            for path, leaf in jax.tree.leaves_with_path(getattr(node, field)):
-                at = (*stage.path, GetAttrKey(field), *path)
-                yield Extra(f"the matrix of {places}", field, place_of(path), at, frozenset(), leaf)
     for field, value in node._asdict().items():
-        owner, at = type(node).__name__, (*stage.path, GetAttrKey(field))
+        owner: object = _INJECTED if isinstance(node, _INJECTED) else type(node)
+        at = (*stage.path, GetAttrKey(field))
         if stage.is_ours and codec_of(value).layout.dither:
-            owner, at = f"{field} in {type(value).__name__}", (*at, GetAttrKey("dither"))
+            owner, at = (field, type(value)), (*at, GetAttrKey("dither"))
             field, value = "dither", value.dither
-        elif field in nesting or (stage.is_ours and field not in ("count", "last_value")):
+        elif field in nesting or (stage.is_ours and field not in ("count", *_OPTIONAL)):
             continue
+        elif buffers.is_rprop(stage):  # a matrix fits only the same parameters, in the same order
+            owner = tuple(_places(buffers.shapes(stage))) if isinstance(node, MatrixState) else None
         for path, leaf in jax.tree.leaves_with_path(value):
-            owner = "Rprop" if buffers.is_rprop(stage) else owner
-            yield Extra(owner, field, place_of(path), (*at, *path), frozenset(), leaf)
+            place = place_of(path)
+            yield Extra((owner, field, place), stage, field, place, (*at, *path), leaf)
 
 
-class Carried(NamedTuple):
-    """The outcome of matching two states' extras."""
-
-    values: dict[KeyPath, Array]  # by path in the new state
-    missing: list[Extra]  # of the new state, which needs them
-    dropped: list[Extra]  # of the old state
+def _places(tree: Tree) -> Iterable[Place]:
+    return (place_of(path) for path, _ in jax.tree.leaves_with_path(tree))
 
 
-def carry(state: Tree, like: Tree) -> Carried:
-    """Finds the extra of `state` that has the meaning of each extra of `like`."""
-    sources, targets = list(extras(state)), list(extras(like))
-    old, new = (defaultdict[tuple[str, str, Place], list[Extra]](list) for _ in range(2))
-    for by_meaning, found in ((old, sources), (new, targets)):
-        for extra in found:
-            by_meaning[extra[:3]].append(extra)
-    counts = [extra for extra in sources if extra.is_clock or extra.stage == _BIAS_CORRECTION]
-    fields = {extra[:2] for extra in sources if extra.stage not in _CLOCKS}
-
-    values, missing, used = {}, [], set()
-    for target in targets:
-        same = old[target[:3]]
-        found = _near(target, same)
-        peers = [peer.path for peer in new[target[:3]] if peer.scope == target.scope]
-        if len(found) == len(peers) and len({extra.scope for extra in found}) == 1:
-            found = [found[peers.index(target.path)]]  # as many on each side, so in order
-        elif target.is_clock and not found:
-            found = _near(target, counts) or counts
-        if found:
-            values[target.path] = _agreed(target, found)
-            used |= {extra.path for extra in found if extra.is_clock or extra.stage == target.stage}
-        elif target.stage == _BIAS_CORRECTION or (target.place and target[:2] in fields):
-            missing.append(target)
-
-    times = [values[target.path] for target in targets if target.is_clock and target.path in values]
-    dropped = [
-        extra
-        for extra in sources
-        if extra.path not in used and not extra.is_optional
-        if not (extra.is_clock and any(np.array_equal(extra.value, t) for t in times))
-    ]
-    return Carried(values, missing, dropped)
+def _parameters(stage: Stage, leaves: list[Extra]) -> set[Place]:
+    if stage.is_ours:
+        return set(_places(buffers.shapes(stage))) - {()}
+    return {leaf.place for leaf in leaves if not (leaf.is_setting or leaf.is_optional)} - {()}
 
 
-def _near(target: Extra, extras: list[Extra]) -> list[Extra]:
-    """Those that concern some of the same parameters."""
-    return [e for e in extras if not e.scope or not target.scope or e.scope & target.scope]
+def _rule(stage: Stage, leaves: list[Extra]) -> set[Hashable]:
+    """The rule that a stage is part of, if it shows one."""
+    if buffers.is_rprop(stage):
+        return {"Rprop"}
+    if stage.is_ours:
+        return {"SMORMS3" if isinstance(stage.node, Smorms3State) else "RMSprop"}
+    return {type(stage.node) for leaf in leaves if not (leaf.is_clock or leaf.is_setting)}
 
 
-def _agreed(target: Extra, found: list[Extra]) -> Array:
-    first, *others = (extra.value for extra in found)
-    if not target.is_optional and not all(np.array_equal(first, other) for other in others):
-        raise ValueError(
-            f"like has one {target}, but state has several that differ: "
-            f"{[f'{extra} is {extra.value}' for extra in found]}. Keep those parts separate, or "
-            f"make them agree first with optax.tree.set(state, {target.field}=...)."
-        )
-    return first
+def may_scale(stage: Stage) -> list[type]:
+    """The classes of the later stages that may rescale its updates. No state says if they do."""
+    kinds = (type(later.node) for later in stages(list(stage.later)))
+    return [kind for kind in kinds if kind not in (CompensationState, optax.ZeroNansState)]
+
+
+LATER_STAGE = (
+    "A later stage of the chain may apply the rate, and the momentum would then be in other units. "
+    "If the rule has a rate of its own, pass only its part of the chain, such as state[0]. If its "
+    "learning_rate is None, also multiply the momentum by minus the rate, with write_state."
+)

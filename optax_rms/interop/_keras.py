@@ -4,7 +4,6 @@ Keras has no public way to tell which buffer belongs to which variable, so this 
 attributes. `make test-peers` checks them against the real thing.
 """
 
-import warnings
 from collections import Counter
 from typing import Any
 
@@ -12,13 +11,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_rms import presets
 from optax_rms._base.types import Rate, Tree
-from optax_rms.interop._buffers import Group, Resumed, by_path, check_buffers, export, resume
+from optax_rms.interop._config import ZERO_RATE
+from optax_rms.interop._export import export
+from optax_rms.interop._import import Resumed, resume
 from optax_rms.interop._param_map import Names, ParamMap, ToParams
+from optax_rms.presets._arguments import plain
+from optax_rms.presets._keras import ACCUMULATION, AVERAGING, LOSS_SCALING
 from optax_rms.presets._keras_schedules import SCHEDULES, KerasRate
 
 _LISTS = {"mean_square": "_velocities", "momentum": "_momentums", "mean": "_average_gradients"}
+_SETTINGS = ("rho", "momentum", "epsilon", "centered", "weight_decay")
+_CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+_NOT_MOVED = {
+    "use_ema": f"Set optimizer.use_ema = False, import, and {AVERAGING}.",
+    "loss_scale_factor": f"Set optimizer.loss_scale_factor = None, import, and {LOSS_SCALING}.",
+    "gradient_accumulation_steps": (
+        "Just after an update, note n = int(optimizer.iterations), set the attribute to None, and "
+        f"import. Then build keras_rmsprop yourself, {ACCUMULATION}. Convert the state into its "
+        "inner_opt_state with convert_state, and pass step=n if it has a schedule."
+    ),
+}
 
 
 def from_keras(
@@ -50,6 +63,9 @@ def from_keras(
       -0.2294
     """
     trained = _trained(optimizer)
+    for name, way_out in _NOT_MOVED.items():
+        if value := getattr(optimizer, name):
+            raise ValueError(f"The optimizer has {name}={value}, which cannot be moved. {way_out}")
     for variable in (optimizer._trainable_variables[index] for index in trained.values()):
         if variable.constraint is not None or variable.overwrite_with_gradient:
             raise ValueError(
@@ -64,18 +80,14 @@ def from_keras(
             f"clipnorm={optimizer.clipnorm} clips each variable by its own norm, but to_params "
             "splits or joins variables. Give each its own leaf."
         )
-    decays = {
-        path: optimizer._use_weight_decay(optimizer._trainable_variables[index])
+    undecayed = [
+        path
         for path, index in trained.items()
-    }
-    mask = None
-    if optimizer.weight_decay and not all(decays.values()):
-        mask = by_path(param_map, param_map.label(decays, False))
-
-    with warnings.catch_warnings(action="ignore"):  # that a lambda is not safe to save
-        settings = optimizer.get_config()
-    rate = _rate(optimizer, settings["learning_rate"]) if learning_rate is None else learning_rate
-    tx = presets.keras_rmsprop(**settings | {"learning_rate": rate}, weight_decay_mask=mask)
+        if optimizer.weight_decay
+        and not optimizer._use_weight_decay(optimizer._trainable_variables[index])
+    ]
+    options = _settings(optimizer)
+    options["learning_rate"] = _rate(optimizer) if learning_rate is None else plain(learning_rate)
     saved = {
         path: {
             name: np.asarray(variables[index].numpy())
@@ -83,14 +95,16 @@ def from_keras(
         }
         for path, index in trained.items()
     }
-    return resume(param_map, [Group(list(saved), tx)], saved, int(optimizer.iterations.numpy()))
+    group = {"preset": "keras_rmsprop", "options": options, "names": list(saved)}
+    return resume(param_map, [group], saved, int(optimizer.iterations.numpy()), [1.0], undecayed)
 
 
 def to_keras(state: Tree, to_params: ToParams, optimizer: Any) -> None:
     """Loads our state into Keras 3's `keras.optimizers.RMSprop`.
 
-    It sets the buffers, and the step count if `state` has one. The weights and the settings, which
-    a state does not hold, are yours to set. If anything does not fit, the optimizer is unchanged.
+    It sets the buffers, and the count of updates if `state` has one. The weights and the settings
+    are yours to set, but settings that `state` holds must be the optimizer's. If anything does not
+    fit, the optimizer is unchanged.
 
     Args:
       state: Our state, in any storage and under any wrappers.
@@ -110,26 +124,42 @@ def to_keras(state: Tree, to_params: ToParams, optimizer: Any) -> None:
     trained = _trained(optimizer)
     exported = export(state, _param_map(optimizer, to_params))
     lists, count = _lists(optimizer), exported.steps
+    settings, steps = _settings(optimizer), optimizer.gradient_accumulation_steps or 1
+    if not _is_schedule(optimizer._learning_rate):
+        settings["learning_rate"] = plain(optimizer.learning_rate)
     for path in trained:
-        check_buffers(path, exported, lists, holds_rate="momentum" in lists)
+        exported.check(path, lists, True, settings)
     if count is None and _is_schedule(optimizer._learning_rate):
         raise ValueError(
-            "The optimizer has a schedule, but state has no step count to resume it at. Convert "
-            "state to an optimizer with a schedule, then call optax.tree.set(state, count=...)."
+            "The optimizer has a schedule, but state has no step count to resume it at. First call "
+            "convert_state with a like that has a schedule, and the number of updates as step=."
+        )
+    own = int(optimizer._iterations.numpy())
+    if own % steps:
+        raise ValueError("The optimizer is accumulating gradients of its own. Build a new one.")
+    if optimizer.use_ema and (count or own):
+        raise ValueError(
+            "The optimizer has use_ema=True, but state has no average of the weights, and fit "
+            "would overwrite them with the one that it has. Build the optimizer without use_ema."
         )
     for path, index in trained.items():
         for name, variables in lists.items():
             variables[index].assign(exported.buffers[path][name].astype(variables[index].dtype))
     if count is not None:
-        optimizer._iterations.assign(count * (optimizer.gradient_accumulation_steps or 1))
+        optimizer._iterations.assign(count * steps)  # Keras counts micro-batches
 
 
 def _trained(optimizer: Any) -> dict[str, int]:
     """Where each trainable variable is in the optimizer's lists."""
-    if type(optimizer).__name__ != "RMSprop" or not hasattr(optimizer, "built"):
+    kind = type(optimizer)
+    is_keras_s = kind.__module__.startswith("keras.") and kind.__name__ == "RMSprop"
+    if not is_keras_s or not hasattr(optimizer, "built") or "update_step" in vars(optimizer):
+        way_out = "If it takes the same steps, copy its variables into one with set_weights."
+        for name in ("inner_optimizer", "optimizers"):
+            way_out = f"Pass the RMSprop in its .{name}." if hasattr(optimizer, name) else way_out
         raise TypeError(
-            f"optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}, but must be "
-            "Keras 3's RMSprop. For a LossScaleOptimizer, pass .inner_optimizer."
+            f"optimizer is a {kind.__module__}.{kind.__name__}, but must be Keras 3's own RMSprop, "
+            f"with its own step. {way_out}"
         )
     variables = optimizer._trainable_variables if optimizer.built else []
     if not any(variable.trainable for variable in variables):
@@ -163,11 +193,19 @@ def _is_schedule(rate: object) -> bool:
     return any(kind.__name__ == "LearningRateSchedule" for kind in type(rate).__mro__)
 
 
-def _rate(optimizer: Any, serialised: KerasRate) -> KerasRate:
+def _settings(optimizer: Any) -> dict[str, Any]:
+    """Not from `get_config`, which fails on a schedule that has none of its own."""
+    return {name: plain(getattr(optimizer, name)) for name in (*_SETTINGS, *_CLIPPING)}
+
+
+def _rate(optimizer: Any) -> KerasRate:
     rate = optimizer._learning_rate
-    is_built_in = type(rate).__module__.startswith("keras.") and type(rate).__name__ in SCHEDULES
-    if is_built_in or not callable(rate):
-        return serialised
+    if not callable(rate):
+        if not plain(rate):
+            raise ValueError(ZERO_RATE)
+        return plain(rate)
+    if type(rate).__module__.startswith("keras.") and type(rate).__name__ in SCHEDULES:
+        return {"class_name": type(rate).__name__, "config": rate.get_config()}
 
     def schedule(count: jax.Array) -> jax.Array:
         return rate(count) if _is_schedule(rate) else rate()

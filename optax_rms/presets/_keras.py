@@ -11,6 +11,17 @@ from optax_rms._storage import Storage
 from optax_rms.presets._arguments import SHARE, number, optional, refuse
 from optax_rms.presets._keras_schedules import KerasRate, keras_rate
 
+# What to do in place of each option that we lack.
+AVERAGING = (
+    "after each step average the weights themselves: "
+    "average = optax.incremental_update(params, average, 1 - ema_momentum)"
+)
+LOSS_SCALING = "if you scale the loss, chain optax.scale(1 / factor) before the optimizer"
+ACCUMULATION = (
+    "wrap the preset in optax.MultiSteps(tx, k). Keras's schedules count micro-batches and ours "
+    "count updates, so in place of a schedule s pass lambda t: s(k * t + k - 1)"
+)
+
 
 def _clipping(allowed: Range, **limits: Scalar | None) -> Limits | None:
     """`limits` are Keras's options, in the order of the fields of `Limits`."""
@@ -79,22 +90,9 @@ def keras_rmsprop(
       -0.3162
     """
     refuse("is_legacy_optimizer", is_legacy_optimizer, "call legacy_keras_rmsprop")
-    refuse(
-        "use_ema",
-        use_ema,
-        "after each step average the weights themselves: "
-        "average = optax.incremental_update(params, average, 1 - ema_momentum)",
-    )
-    refuse(
-        "loss_scale_factor",
-        loss_scale_factor,
-        "if you scale the loss, chain optax.scale(1 / factor) before this preset",
-    )
-    refuse(
-        "gradient_accumulation_steps",
-        gradient_accumulation_steps,
-        "wrap this preset in optax.MultiSteps",
-    )
+    refuse("use_ema", use_ema, AVERAGING)
+    refuse("loss_scale_factor", loss_scale_factor, LOSS_SCALING)
+    refuse("gradient_accumulation_steps", gradient_accumulation_steps, ACCUMULATION)
     limits = {"clipvalue": clipvalue, "clipnorm": clipnorm, "global_clipnorm": global_clipnorm}
     if sum(limit is not None for limit in limits.values()) > 1:
         raise ValueError(f"Keras allows one clipping option at most, got {limits}. Keep one.")

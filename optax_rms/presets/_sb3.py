@@ -14,6 +14,7 @@ def sb3_rmsprop(
     momentum: Scalar = 0.0,
     centered: bool = False,
     *,
+    differentiable: bool = False,
     weight_decay_mask: Tree = None,
     storage: Storage = "full",
 ) -> Transformation:
@@ -32,8 +33,9 @@ def sb3_rmsprop(
       weight_decay: wd. Unless it is 0, `update` needs `params`.
       momentum: μ.
       centered: Whether to use the variance in place of v.
+      differentiable: Has no effect. `load_state_dict` adds it to `optimizer.defaults`.
       weight_decay_mask: As for `rmsprop`.
-      storage: As for `rmsprop`.
+      storage: As for `rmsprop`. With 8 bits, steps are up to twice too long while v falls from 1.
 
     Returns:
       A gradient transformation.

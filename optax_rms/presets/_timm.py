@@ -20,6 +20,7 @@ def timm_rmsprop(
     foreach: bool | None = None,
     *,
     max_lr_snapshot: Scalar | None = None,
+    differentiable: bool = False,
     weight_decay_mask: Tree = None,
     storage: Storage = "full",
 ) -> Transformation:
@@ -42,8 +43,9 @@ def timm_rmsprop(
       caution: Not supported with momentum, and has no effect without.
       foreach: Has no effect.
       max_lr_snapshot: Has no effect. It is in `optimizer.defaults`.
+      differentiable: Has no effect. `load_state_dict` adds it there.
       weight_decay_mask: As for `rmsprop`.
-      storage: As for `rmsprop`.
+      storage: As for `rmsprop`. With 8 bits, steps are up to twice too long while v falls from 1.
 
     Returns:
       A gradient transformation.

@@ -19,7 +19,7 @@ from support import (
 )
 
 import optax_rms
-from optax_rms import rmsprop, rprop
+from optax_rms import read_state, rmsprop, rprop, write_state
 from optax_rms.interop import convert_state
 
 PARAMS, BEFORE, AFTER = tree(), tree(12, seed=2), tree(5, seed=4)
@@ -125,7 +125,7 @@ def test_the_same_layout_is_copied_exactly(storage):
     ],
 )
 def test_nothing_is_dropped_or_invented(new):
-    with pytest.raises(ValueError, match="Build like"):
+    with pytest.raises(ValueError, match=r"Build like|Pass learning_rate="):
         convert_state(optax.rmsprop(0.1, momentum=0.9).init(PARAMS), new.init(PARAMS))
 
 
@@ -164,7 +164,7 @@ SAME_STEPS = {
     "groups are renamed": (
         partition(inject(heavy)(0.1), optax.adam(0.3)),
         optax.partition(
-            {"z": inject(heavy)(9.0), "a": optax.adam(0.3)}, {"bias": "z", "kernel": "a"}
+            {"z": inject(heavy)(0.1), "a": optax.adam(0.3)}, {"bias": "z", "kernel": "a"}
         ),
     ),
     "two like stages move along": (
@@ -207,8 +207,27 @@ def test_an_added_parameter_starts_afresh(tx):
     [
         (rmsprop(SCHEDULE), rmsprop(0.1), "count of ScaleByScheduleState.*constant_schedule"),
         (rmsprop(0.1, bias_correction=True), rmsprop(SCHEDULE), "no place for count"),
+        (rmsprop(0.1), rmsprop(0.1, bias_correction=True), "Build like without bias_correction"),
+        (
+            inject(heavy)(SCHEDULE),
+            inject(heavy)(1e-4),
+            'is 0.05.* but .*"saved" or settings="like"',
+        ),
+        (inject(heavy)(0.1), inject(heavy)(SCHEDULE), 'a schedule in like. Pass settings="like"'),
+        (optax.chain(heavy(None), optax.scale(-1e-3)), heavy(1e-3), "may apply the rate"),
+        (heavy(1e-3), optax.chain(heavy(None), optax.scale(-1e-3)), "may apply the rate"),
+        (optax.adam(0.1), optax.adam(SCHEDULE), "ScaleByAdamState.* = 12. Pass step="),
+        (
+            optax.chain(optax.MultiSteps(rmsprop(0.1), 3), optax.scale_by_schedule(SCHEDULE)),
+            optax.MultiSteps(rmsprop(SCHEDULE), 3),
+            "no place for count of ScaleByScheduleState",
+        ),
         (optax.chain(optax.ema(0.5), rprop(0.1)), rprop(0.1), "no place for .*EmaState"),
-        (inject(rmsprop)(0.1), rmsprop(SCHEDULE), "no place for hyperparams"),
+        (
+            inject(rmsprop)(0.1),
+            rmsprop(SCHEDULE),
+            r"learning_rate=0.1.*no place.*settings=\"like\"",
+        ),
         (rmsprop(0.1), partition(rmsprop(0.1), optax.sgd(0.1)), "mean_square of kernel"),
         (
             partition(inject(rmsprop)(0.1), inject(rmsprop)(0.2)),
@@ -225,3 +244,61 @@ def test_what_cannot_be_carried_is_an_error(old, new, message):
 def test_missing_takes_two_values():
     with pytest.raises(ValueError, match="missing must be one of 'error', 'init'"):
         moved(rprop(0.1), rprop(0.1), missing="zeros")
+
+
+@pytest.mark.parametrize(("settings", "rate"), [("saved", 0.1), ("like", 1e-4)])
+def test_the_user_says_which_settings_to_keep(settings, rate):
+    state = moved(inject(heavy)(0.1), inject(heavy)(1e-4), settings=settings)
+    assert state.hyperparams["learning_rate"] == np.float32(rate)
+
+
+def test_a_new_head_gets_no_other_rule_s_settings_and_a_count_of_its_own():
+    old = inject(rmsprop)(0.1, decay=0.999, eps=0.01, bias_correction=True)
+    grown, after = (t | {"head": t["bias"]} for t in (PARAMS, AFTER))
+    _, state = scan(old, PARAMS, BEFORE)
+    with pytest.raises(ValueError, match=r"is 12, which would correct.*optax\.partition"):
+        convert_state(state, old.init(grown), missing="init")
+    for head in (inject(optax.adam)(1e-3), inject(rmsprop)(1e-3, bias_correction=True)):
+        tx = optax.partition({0: old, 1: head}, {"bias": 0, "kernel": 0, "head": 1})
+        like = tx.init(grown)
+        updates, _ = scan(
+            tx, grown, after, convert_state(state, like, missing="init", settings="saved")
+        )
+        assert_close(updates.pop("head"), scan(head, PARAMS["bias"], AFTER["bias"])[0])
+        assert_close(updates, scan(old, PARAMS, AFTER, state)[0])
+
+
+def test_a_new_schedule_counts_updates_or_is_placed():
+    def accumulating(rate):
+        return optax.MultiSteps(rmsprop(rate), 3)
+
+    def count(state):
+        return optax.tree.get(state, "ScaleByScheduleState").count
+
+    assert count(moved(accumulating(0.1), accumulating(SCHEDULE))) == 4
+    assert count(moved(inject(accumulating)(0.1), accumulating(SCHEDULE), settings="like")) == 4
+    corrected = partial(rmsprop, bias_correction=True)
+    placed = moved(corrected(SCHEDULE), corrected(SCHEDULE), step=0)
+    assert (placed[0].count, count(placed)) == (12, 0)
+    with pytest.raises(ValueError, match="like has none"):
+        moved(rmsprop(0.1), rmsprop(0.1), step=3)
+
+
+def test_momentum_changes_its_units_by_the_rate():
+    inside, outside = (
+        partition(heavy(0.1, lr_in_momentum=x), heavy(3.0, lr_in_momentum=x)) for x in (True, False)
+    )
+    for old, new in [(inside, outside), (outside, inside)]:
+        state = moved(old, new, learning_rate={"bias": 0.1, "kernel": 3.0})
+        expected, _ = scan(old, PARAMS, AFTER, scan(old, PARAMS, BEFORE)[1])
+        assert_close(scan(new, PARAMS, AFTER, state)[0], expected, atol=1e-5)
+    with pytest.raises(ValueError, match="here it does not"):
+        moved(heavy(0.1), heavy(0.1), learning_rate=0.1)
+
+
+def test_the_advice_for_a_rate_in_a_later_stage():
+    old, new = optax.chain(heavy(None), optax.scale(-0.1)), heavy(0.1)
+    _, state = scan(old, PARAMS, BEFORE)
+    part = convert_state(state[0], new.init(PARAMS))
+    part = write_state(part, momentum=optax.tree.scale(-0.1, read_state(part)["momentum"]))
+    assert_close(scan(new, PARAMS, AFTER, part)[0], scan(old, PARAMS, AFTER, state)[0], atol=1e-6)

@@ -163,6 +163,8 @@ def test_to_params_may_read_batch_norm_s_buffers():
     tx, state = from_torch(saved(), with_statistics)
     updates, _ = tx.update(ONES | {"scale": np.ones(3, "f"), "count": 1.0}, state)
     assert_close(updates, UNIT_STEPS | {"scale": np.zeros(3), "count": 0})
+    with pytest.raises(ValueError, match=r"^The gradients lack count, scale, .*statistics\.$"):
+        tx.update(ONES, state)
 
 
 @pytest.mark.parametrize("cast", [np.float16, jnp.bfloat16])
@@ -184,31 +186,50 @@ def test_a_cast_does_not_reach_the_state(cast, back):
 @pytest.mark.parametrize(
     ("first", "second", "rates"),
     [
-        (
-            {"lr": 0.02, "lr_scale": 0.1},
-            {"lr": 0.2, "lr_scale": 1},
-            (0.05, 0.5),
-        ),  # timm's scheduler
-        ({"lr": 0.2, "lr_scale": 0.1}, {"lr": 0.2, "lr_scale": 1}, (0.5, 0.5)),  # PyTorch's
-        ({"lr": 0.0, "lr_scale": 0.1}, {"lr": 0.0, "lr_scale": 1}, (0.05, 0.5)),
-        ({"lr": 0.5, "lr_scale": 0.1}, {"lr": 5.0, "lr_scale": 1}, (0.5, 5.0)),  # already scaled
-        ({"lr": 0.3}, {"lr": 0.2}, None),  # each has a schedule of its own
+        ({"lr": 0.05, "lr_scale": 0.1}, {"lr": 0.5, "lr_scale": 1}, (0.025, 0.25)),  # by timm
+        ({"lr": 0.5, "lr_scale": 0.1}, {"lr": 0.5, "lr_scale": 1}, (0.25, 0.25)),  # by PyTorch
+        ({"lr": 0.5}, {"lr": 1.5, "initial_lr": 3.0}, (0.25, 0.75)),
+        ({"lr": 0.0, "lr_scale": 0.1}, {"lr": 0.0, "lr_scale": 1}, "for each group"),
+        ({"lr": 0.5, "lr_scale": 0.1}, {"lr": 5.0, "lr_scale": 1}, "lr=0.5, but .* gives 0.025"),
+        ({"lr": 0.5}, {"lr": 0.2}, "for each group"),  # each has a schedule of its own
+        ({"lr": 0.5, "initial_lr": 0.5}, {"lr": 1.0}, "for each group"),  # as at a restart
+        ({"lr": 0.5, "swa_lr": 0.1}, {"lr": 0.5, "swa_lr": 0.3}, "for each group"),
+        ({"lr": 0.9}, {"lr": 0.9}, "lr=0.9, but .* gives 0.25 at step 7.*step="),
     ],
 )
-def test_layer_decay(first, second, rates):
+def test_one_schedule_for_groups_that_a_scheduler_has_touched(first, second, rates):
     state_dict = saved("w", "b", initial_lr=1.0)
     for group, settings in zip(state_dict["param_groups"], (first, second), strict=True):
         group |= settings
-    resume = partial(from_torch, state_dict, to_params, learning_rate=lambda _: 0.5)
-    if rates is None:
-        with pytest.raises(ValueError, match="one rate or schedule for each"):
+    resume = partial(from_torch, state_dict, to_params, learning_rate=lambda t: 32 / 2.0**t)
+    if isinstance(rates, str):
+        with pytest.raises(ValueError, match=rates):
             resume()
     else:
         tx, state = resume()
-        expected = unit_step(SQUARES["w"].T, rates[0]), unit_step(SQUARES["b"], rates[1])
-        assert_close(
-            tx.update(ONES, state)[0], dict(zip(["kernel", "bias"], expected, strict=True))
-        )
+        kernel, bias = unit_step(SQUARES["w"].T, rates[0]), unit_step(SQUARES["b"], rates[1])
+        assert_close(tx.update(ONES, state)[0], {"kernel": kernel, "bias": bias})
+
+
+def test_an_lr_scale_that_no_scheduler_applied_stays_unapplied():
+    state_dict = saved("w", "b", lr_scale=1.0)
+    state_dict["param_groups"][0]["lr_scale"] = 0.024
+    tx, state = from_torch(state_dict, to_params, learning_rate=lambda _: 0.1)
+    assert_close(tx.update(ONES, state)[0], UNIT_STEPS)
+
+
+def test_with_a_step_the_schedule_may_be_a_new_one():
+    tx, state = from_torch(
+        saved(initial_lr=1.0, lr=0.7), to_params, learning_rate=lambda t: t / 20, step=2
+    )
+    assert_close(tx.update(ONES, state)[0], UNIT_STEPS)
+
+
+def test_the_order_of_a_plain_dict_shows_nothing():
+    state_dict = saved(param_names=[])
+    state_dict["state"][1]["square_avg"] = SQUARES["w"].T
+    with pytest.raises(ValueError, match="nor the order of names"):
+        from_torch(state_dict, dict, names={"a": np.ones((3, 3)), "b": np.zeros((3, 3))})
 
 
 def test_groups_in_an_equinox_module():

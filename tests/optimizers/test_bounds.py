@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import reference
 from hypothesis import given
@@ -21,7 +22,9 @@ from support import (
     walk,
 )
 
-from optax_rms import rprop, step_sizes
+from optax_rms import matrix_rprop, rprop, step_sizes
+
+each_rprop = pytest.mark.parametrize("make", [rprop, matrix_rprop])
 
 
 @partial(jax.jit, static_argnames="variant")
@@ -124,17 +127,23 @@ def test_each_failure_halves_the_last_move_of_every_weight(variant, bad):
     assert sizes[-1].tolist() == [0.25, 0.25, 1]
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @versioned
-def test_a_retreat_ends_at_the_good_point_exactly(dtype):
+@each_rprop
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_retreat_ends_at_the_good_point_exactly(make, dtype):
     start = jnp.array([1e-9, 1.01, -3.3], dtype)
     gradient = lambda w, t: (jnp.where(t > 0, jnp.nan, 1.0), jnp.ones_like(w))  # noqa: E731
-    np.testing.assert_array_equal(walk(rprop(1.0, retreat=True), start, gradient, 99)[0][-1], start)
+    path = np.float32(walk(make(1.0, retreat=True), start, gradient, 99)[0])
+    np.testing.assert_array_equal(path[np.isfinite(path).all(1)][-1], np.float32(start))
 
 
-def test_with_no_good_point_the_weights_stay():
-    tx = rprop(1.0, retreat=True)
-    assert tx.update(np.nan, tx.init(5.0), 5.0)[0] == 0
+@each_rprop
+def test_with_nowhere_to_go_back_to_the_failure_shows(make):
+    tx = make(1.0, retreat=True)
+    assert np.isnan(tx.update(np.nan, tx.init(5.0), 5.0)[0])
+    # One bad micro-batch stays in the mean of `MultiSteps` for good.
+    grads = np.float32([1, 1, np.nan] + [1] * 99)
+    assert np.isnan(scan(optax.MultiSteps(tx, 2), 5.0, grads)[0][-1])
 
 
 @pytest.mark.parametrize(

@@ -82,8 +82,11 @@ def test_flax_nnx_state_can_be_read_and_converted(nnx):
         old.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
     new.opt_state = optax_rms.interop.convert_state(old.opt_state, new.opt_state)
     new.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
-    sizes = jax.tree.leaves(optax_rms.step_sizes(new.opt_state))
-    assert sizes[0] == pytest.approx(0.36, rel=0.003)
+    sizes = optax_rms.step_sizes(new.opt_state)["bias"]
+    assert isinstance(sizes, jax.Array) and sizes == pytest.approx(0.36, rel=0.003)
+    new.opt_state = optax_rms.write_state(new.opt_state, **optax_rms.read_state(old.opt_state))
+    new.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    assert optax_rms.step_sizes(new.opt_state)["bias"] == pytest.approx(0.36, rel=0.003)
 
 
 @each(LAYOUTS)
@@ -117,7 +120,7 @@ def test_flax_linen_with_partitioning(make):
     chex.assert_trees_all_equal(restored.opt_state, state.opt_state)
 
 
-@each(LAYOUTS)
+@each(LAYOUTS | {"matrix": optax_rms.matrix_rprop(0.1, retreat=True)})
 def test_equinox(make, tmp_path):
     model = eqx.nn.MLP(4, 4, 16, 1, key=jax.random.key(0))
     fresh = state = make.init(eqx.filter(model, eqx.is_array))

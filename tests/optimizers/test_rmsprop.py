@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -251,3 +253,24 @@ def test_the_derivative_at_zero_is_one_over_eps(storage, centered):
 def test_a_huge_gradient_leaves_an_average_that_never_forgets_alone():
     tx = presets.tf1_rmsprop(1.0, decay=1.0)
     assert steps(tx, [1e30, 2.0]) == pytest.approx([1e30, 2.0])
+
+
+@pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("select", [lambda p: p.ndim > 1, lambda p: p.ndim != 1])
+def test_a_mask_is_not_taken_for_a_schedule(compile_, select):
+    def first_step(**options):
+        tx = optax.inject_hyperparams(rmsprop, **options)(
+            0.1, weight_decay=0.5, weight_decay_mask=partial(jax.tree.map, select)
+        )
+        return compile_(lambda p: tx.update(optax.tree.zeros_like(p), tx.init(p), p)[0])(tree())
+
+    with pytest.raises(TypeError, match='static_args="weight_decay_mask"'):
+        first_step()
+    expected = {"bias": np.zeros(3), "kernel": -0.05 * tree()["kernel"]}
+    assert_close(first_step(static_args="weight_decay_mask"), expected)
+
+
+def test_a_count_that_is_set_to_0_restarts_the_corrected_average():
+    tx = rmsprop(1.0, decay=0.999, bias_correction=True)
+    _, state = scan(tx, 0.0, jnp.ones(5000))
+    assert tx.update(1.0, optax.tree.set(state, count=jnp.int32(0)))[0] == pytest.approx(-1, 1e-3)

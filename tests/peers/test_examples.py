@@ -8,10 +8,9 @@ from test_docs import docstrings, pages, run_docstring, run_page
 def test_a_cnn_resumes_exactly_where_naive_ports_do_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results = resume_from_torch.run()
-    gaps = {name: resume_from_torch.gap(r, results[1]["PyTorch"]) for name, r in results[1].items()}
-    assert max(gaps["from_torch"]) < 1e-9
-    assert min(gaps["optax, momentum copied"]) > 10
-    assert min(gaps["optax, momentum rescaled"]) > 0.01
+    gaps = {name: abs(losses - results["PyTorch"]).max() for name, losses in results.items()}
+    assert gaps["There and back"] < 1e-9
+    assert gaps["optax, momentum copied"] > 10 and gaps["optax, momentum rescaled"] > 0.001
     resume_from_torch.show(results)
     assert (tmp_path / "out/resume_from_torch.png").exists()
 

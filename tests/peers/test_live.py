@@ -89,7 +89,9 @@ def test_pytorch_s_rprop_on_nan():
     ],
 )
 def test_defaults_can_be_pasted_with_a_tensor_as_the_rate(name, preset):
-    defaults = torch_class(name)([torch.ones(1)], lr=torch.tensor(0.125)).defaults
+    optimizer = torch_class(name)([torch.ones(1)], lr=torch.tensor(0.125))
+    optimizer.load_state_dict(optimizer.state_dict())  # which adds to them
+    defaults = optimizer.defaults
     assert_close(steps(preset(**defaults), [1, 2, -1]), steps(preset(0.125), [1, 2, -1]))
 
 

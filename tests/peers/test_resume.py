@@ -186,7 +186,9 @@ def test_a_keras_schedule_comes_along_or_is_replaced(keras64):
     ("optimizer", "error", "message"),
     [
         (keras.optimizers.Adam, TypeError, "Adam"),
-        (partial(keras.optimizers.RMSprop, use_ema=True), ValueError, "use_ema"),
+        (partial(keras.optimizers.RMSprop, use_ema=True), ValueError, "use_ema = False"),
+        (type("RMSprop", (keras.optimizers.RMSprop,), {}), TypeError, "Keras 3's own"),
+        (partial(keras.optimizers.RMSprop, 0.0), ValueError, "rate is 0.*learning_rate="),
     ],
 )
 def test_keras_refusals(optimizer, error, message, keras64):

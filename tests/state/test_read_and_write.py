@@ -114,3 +114,14 @@ def test_a_traced_negative_square_becomes_zero():
 def test_another_optimizer_s_state_is_refused():
     with pytest.raises(ValueError, match="no state of an optax_rms rule"):
         read_state(optax.sgd(0.1, 0.9).init(tree()))
+
+
+def test_with_bias_correction_a_mean_square_must_be_as_old_as_the_count():
+    tx = rmsprop(1.0, decay=0.999, bias_correction=True)
+    _, state = scan(tx, 0.0, jnp.ones(50))
+    with pytest.raises(ValueError, match="Write a typical value"):
+        write_state(state, mean_square=0.0)
+    with pytest.raises(ValueError, match="Set the count of the run first"):
+        write_state(tx.init(0.0), **read_state(state))
+    placed = write_state(optax.tree.set(tx.init(0.0), count=jnp.int32(50)), **read_state(state))
+    assert tx.update(1.0, placed)[0] == tx.update(1.0, state)[0]

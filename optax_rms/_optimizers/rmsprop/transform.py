@@ -128,7 +128,7 @@ def _hyperparams_for(
         direction=-one if options.maximize else None,
         coupled_decay=weight_decay if decays and not options.decoupled_decay else None,
         decoupled_decay=factor * weight_decay if decays and options.decoupled_decay else None,
-        decay=decay,
+        decay=decay if count is None else jnp.where(count > 1, decay, 0),  # a count of 0 restarts v
         gain=gain,
         variance_gain=variance_gain if options.centered else None,
         least_root=root(at_least(decay * gain, 2.0**-40) if options.centered else gain),
@@ -169,6 +169,12 @@ def _update(
     return updates, (scaling, schedule.advance(rate_state), momentum)
 
 
+_MASK_IS_STATIC = (
+    "optax.inject_hyperparams takes a function for a schedule, and calls it on the step count, "
+    'unless you give it static_args="weight_decay_mask".'
+)
+
+
 def _decaying(mask: Tree, weights: Tree) -> frozenset[KeyPath]:
     """The paths of the weights that `mask` selects."""
     flags = broadcast_prefix(
@@ -178,7 +184,7 @@ def _decaying(mask: Tree, weights: Tree) -> frozenset[KeyPath]:
         if flag is None or np.ndim(flag) or isinstance(flag, jax.core.Tracer):
             raise TypeError(
                 f"weight_decay_mask has {flag!r} for params{keystr(path)}, but needs one True or "
-                "False that is known before the step is traced."
+                f"False that is known before the step is traced. {_MASK_IS_STATIC}"
             )
     return frozenset(path for path, flag in flags.items() if flag)
 
@@ -188,6 +194,9 @@ def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Tr
     options.check()
     if learning_rate is not None:
         check_rate("learning_rate", learning_rate)
+    is_injected = any(isinstance(x, jax.Array) for x in (options.decay, options.weight_decay))
+    if is_injected and isinstance(mask, bool | np.bool_ | jax.Array):
+        raise TypeError(f"weight_decay_mask is {mask} for all the parameters. {_MASK_IS_STATIC}")
     stages, decays = options.stages(learning_rate), not is_off(options.weight_decay)
     gain = 1 - options.decay  # before any cast: in float32, 1 − 0.999 has only four good digits
 

@@ -43,7 +43,8 @@ def rprop(
         prefix of numbers, arrays and None. `update` then needs `params`, and no later stage of a
         chain may change the updates.
       retreat: If True, a gradient or a `value=` that is not finite sends the weights back toward
-        the last good point, with smaller steps. It has the same needs as `bounds`.
+        the last good point, with smaller steps. It has the same needs as `bounds`. Once they
+        are back at that point, or if there is none, the updates are NaN.
 
     Returns:
       A gradient transformation.

@@ -41,6 +41,7 @@ class Hyperparams(NamedTuple):
     pending_shrink: Shrink  # for a sign that flipped at the last step, by the settings of that step
     bounds: tuple[Array, Array] | None  # of the weight
     has_failed: Array | None  # whether this is a step to retreat from
+    is_lost: Array | None  # whether it is, and there is nowhere to go back to
 
 
 def gradient(g: Array, s: Values, h: Hyperparams) -> Array:
@@ -106,7 +107,8 @@ def returning_trend(g: Array, s: Values, h: Hyperparams) -> Trend:
 
 def returning_update(g: Array, s: Values, h: Hyperparams) -> Array:
     move = h.direction * jnp.sign(g) * jnp.where(s.trend.sign != 0, s.step_size, 0)
-    return _within_bounds(move + s.way_back, g, s, h)
+    move = _within_bounds(move + s.way_back, g, s, h)
+    return move if h.is_lost is None else nan_where(h.is_lost, move)
 
 
 def _retreats(s: Values, h: Hyperparams) -> Array | bool:

@@ -120,6 +120,18 @@ def _assert_globals(options: Options, state: State, dtype: jnp.dtype) -> None:
             checks.assert_array(name, floor, peer.shape, [working_dtype(peer)])
 
 
+def _can_go_back(state: State, weights: Tree) -> Array:
+    assert isinstance(state, ReturningState)
+    signs, origins = (
+        dict(jax.tree.leaves_with_path(tree)) for tree in (state.signs, state.origins)
+    )
+
+    def is_home(path: KeyPath, weight: Array) -> Array:
+        return ~TRENDS.decode(signs[path]).has_origin | (origins[path] == weight)
+
+    return ~all_of(jax.tree.map_with_path(is_home, weights))
+
+
 @compiled()
 def _update(
     options: Options, grads: Tree, state: State, weights: Tree, value: Scalar | None
@@ -127,12 +139,14 @@ def _update(
     rule = _rule(options)
     layouts = {buffer.name: buffer.codec.layout for buffer in rule.buffers if buffer.codec}
     like = checks.assert_buffers(layouts, state._asdict())
+    checks.assert_gradients(grads, like, weights)
     dtype = common_dtype(like)
     _assert_globals(options, state, dtype)
 
-    has_failed = None
+    has_failed = is_lost = None
     if options.retreat:
         has_failed = ~all_of(jax.tree.map(jnp.isfinite, (grads, value)))
+        is_lost = has_failed & ~_can_go_back(state, weights)
     may_undo, last_value = jnp.bool_(options.undoes), state.last_value
     if options.variant == "irprop+" and value is not None:
         loss = jnp.asarray(value, dtype)
@@ -170,6 +184,7 @@ def _update(
             pending_shrink=shrink,
             bounds=bounds.inward(*box) if box else None,
             has_failed=has_failed,
+            is_lost=is_lost,
         )
 
     updates, buffers = run(rule, grads, state._asdict(), hyperparams_for, own_options, weights)

@@ -2,19 +2,20 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from optax_rms.interop._param_map import Names, ParamMap, ToParams
-from optax_rms.interop._torch.saved import Saved, Slot
+from optax_rms.interop._torch.saved import Saved, Slot, to_numpy
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _STATISTICS = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked)$")
 _IN_ORDER = (
-    "Pass the live optimizer, or names=[...] in the optimizer's own order, group after group."
+    "Pass the live optimizer with names=model, or names=[...] "
+    "in the optimizer's own order, group after group."
 )
 
 
@@ -28,10 +29,14 @@ class Model(NamedTuple):
 
     tensors: dict[str, Any]  # each under its first name, or None if only the name was given
     tied: dict[str, str]  # their other names
+    is_ordered: bool  # whether their order is a list's, or one that PyTorch made
 
 
 def model_of(names: Any) -> Model:
     """`names` is a module, a mapping or pairs from names to tensors, or the names alone."""
+    # Only a state dict has `_metadata`. Any other mapping may have been sorted, as JAX sorts a
+    # dict.
+    is_ordered = not isinstance(names, Mapping | Set) or hasattr(names, "_metadata")
     if hasattr(names, "state_dict"):
         names = {**names.state_dict(keep_vars=True), **dict(names.named_buffers())}
     items = list(names.items() if isinstance(names, Mapping) else names or ())
@@ -42,7 +47,7 @@ def model_of(names: Any) -> Model:
         raise ValueError(
             f"names has {len(pairs)} entries but {distinct} distinct ones. {_IN_ORDER}"
         )
-    model, first = Model({}, {}), dict[Hashable, str]()
+    model, first = Model({}, {}, is_ordered), dict[Hashable, str]()
     for name, tensor in pairs:
         if tensor is not None and first.setdefault(_identity(tensor), name) != name:
             model.tied[name] = first[_identity(tensor)]
@@ -62,9 +67,18 @@ def _shape(tensor: Any) -> tuple[int, ...] | None:
 
 
 def slot_names(saved: Saved, model: Model) -> list[str]:
-    """The name of each slot: by identity, by its saved name, or by an order that can be checked."""
+    """The name of each slot: by identity, its saved name, its value, or an order that is known."""
     slots = saved.slots
-    found = _by_identity(slots, model) or _by_saved_name(slots, model) or _by_order(slots, model)
+    found = _by_identity(slots, model) or _by_saved_name(slots, model)
+    if not found:
+        equals = _by_value(slots, model)
+        found = list(filter(None, equals)) if all(equals) else _by_order(slots, model)
+        for equal, name in zip(equals, found, strict=True):
+            if equal not in (None, name):
+                raise ValueError(
+                    f"By its order in names a parameter is {name!r}, but it has the values of "
+                    f"{equal!r}. Pass the model that the optimizer trains, as names=model."
+                )
     for slot, name in zip(slots, found, strict=True):
         shape = _shape(model.tensors.get(name))
         if None not in (shape, slot.shape) and shape != slot.shape:
@@ -104,6 +118,24 @@ def _by_saved_name(slots: Sequence[Slot], model: Model) -> list[str]:
     return [name or own for name, own in zip(found, saved, strict=True)]
 
 
+def _by_value(slots: Sequence[Slot], model: Model) -> list[str | None]:
+    """For each live parameter, the name of the only tensor that equals it, as a copy of it does."""
+
+    def digest(tensor: Any) -> Hashable:
+        values = to_numpy(tensor)
+        return values.shape, hash(values.astype(np.result_type(np.float32, values.dtype)).tobytes())
+
+    if slots[0].tensor is None:
+        return [None] * len(slots)
+    names = defaultdict(list)
+    for name, tensor in model.tensors.items():
+        if hasattr(tensor, "shape"):
+            names[digest(tensor)].append(name)
+    found = [names[digest(slot.tensor)] for slot in slots]
+    uses = Counter(name for equal in found for name in equal)
+    return [equal[0] if len(equal) == 1 and uses[equal[0]] == 1 else None for equal in found]
+
+
 def _by_order(slots: Sequence[Slot], model: Model) -> list[str]:
     tensors = model.tensors
     choices = (
@@ -113,10 +145,10 @@ def _by_order(slots: Sequence[Slot], model: Model) -> list[str]:
         [name for name in tensors if not _STATISTICS.search(name)],
     )
     names = next((names for names in choices if len(names) == len(slots)), None)
-    if names and all(tensors[name] is None for name in names):
+    if names and model.is_ordered and all(tensors[name] is None for name in names):
         return names  # a list is in the optimizer's order, by its contract
     # A model lists its tensors in its own order, which one group keeps and several need not.
-    if names and len({slot.group for slot in slots}) == 1:
+    if names and model.is_ordered and len({slot.group for slot in slots}) == 1:
         pairs = zip(slots, names, strict=True)
         if all(slot.shape in (None, _shape(tensors[name])) for slot, name in pairs):
             return names
@@ -124,8 +156,8 @@ def _by_order(slots: Sequence[Slot], model: Model) -> list[str]:
         return found
     if names:
         raise ValueError(
-            "The optimizer did not save its parameters' names, and their shapes do not show which "
-            f"of names is which. {_IN_ORDER}"
+            "The optimizer did not save its parameters' names, and neither their shapes nor the "
+            f"order of names shows which is which. {_IN_ORDER}"
         )
     raise ValueError(
         f"The optimizer has {len(slots)} parameters with no names, and names has {len(tensors)}. "
@@ -149,15 +181,20 @@ def _by_shape(slots: Sequence[Slot], shapes: Mapping[str, tuple[int, ...] | None
     return [rest.pop() if slot.shape is None else with_shape[slot.shape][0] for slot in slots]
 
 
-def trainable(slots: Sequence[Slot], tensors: Sequence[Any]) -> list[bool]:
+def trainable(slots: Mapping[str, Slot], tensors: Sequence[Any]) -> list[bool]:
     """Whether each slot will be stepped. Where no tensor shows it, those with state will be."""
     is_shown = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-    return [
-        tensor.requires_grad or tensor.grad is not None
-        if is_shown and hasattr(tensor, "requires_grad")
-        else bool(slot.state)
-        for slot, tensor in zip(slots, tensors, strict=True)
-    ]
+    flags = []
+    for (name, slot), tensor in zip(slots.items(), tensors, strict=True):
+        is_known = is_shown and hasattr(tensor, "requires_grad")
+        if is_known and not tensor.requires_grad and tensor.grad is not None:
+            raise ValueError(
+                f"{name!r} does not require a gradient but still has one, so PyTorch steps it "
+                "until that is cleared. To freeze it, call optimizer.zero_grad() first. To train "
+                "it, call its requires_grad_(True)."
+            )
+        flags.append(tensor.requires_grad if is_known else bool(slot.state))
+    return flags
 
 
 def param_map_of(

@@ -1,21 +1,19 @@
 """Continues a run of PyTorch, timm or Stable-Baselines3."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
-from optax_rms._base.types import Rate, Transformation
 from optax_rms._state.api import read_state
-from optax_rms.interop._buffers import Group, Resumed, resume
+from optax_rms.interop._config import Config, PerGroup, check_no_rate
+from optax_rms.interop._import import Resumed, resume
 from optax_rms.interop._param_map import Tensors, ToParams
 from optax_rms.interop._torch import names as naming
 from optax_rms.interop._torch import rules, schedules
-from optax_rms.interop._torch.saved import Config, Slot, dtype_of, opened, to_numpy
-from optax_rms.interop._torch.schedules import PerGroup
+from optax_rms.interop._torch.saved import Slot, dtype_of, opened, to_numpy
 
 
 def from_torch(
@@ -39,14 +37,15 @@ def from_torch(
       to_params: The function that turns the weights, as `{name: NumPy array}`, into your
         parameters. It is applied to every buffer, so it may move elements but not compute.
       names: The model, its `named_parameters()` or its `state_dict()`; or a list of names in the
-        optimizer's order. Names that the optimizer saved win over an order. The model also shows
-        which tensors are tied or frozen; without it, a parameter that has no state stays frozen.
-      learning_rate: A rate or schedule in place of RMSprop's saved rate. It is the first group's
-        before timm's `lr_scale`, and other groups keep their ratio to it. A list gives each group
-        its own.
+        optimizer's order. The model also shows which tensors are tied or frozen; without it, a
+        parameter that has no state stays frozen. The order of any other dict counts for nothing.
+      learning_rate: A rate or schedule in place of RMSprop's saved rate. It is the first group's,
+        before any `lr_scale` that timm has applied, and other groups keep their ratio to it. A list
+        gives each group its own. If a scheduler set the saved rates, schedules must give them.
       rule: The preset that takes the optimizer's steps, by name, such as `"sb3_rmsprop"`. It is
         needed where the saved settings do not tell.
       step: Where schedules resume. By default it is the parameters' step count, if they agree.
+        With it, schedules need not give the saved rates.
       momentum: A number, a schedule or a list of them, in place of the saved momentum. It is
         needed if a scheduler was cycling the momentum.
 
@@ -73,17 +72,19 @@ def from_torch(
             f"Start afresh with optax_rms.presets.{found.preset.__name__}."
         )
     count = schedules.step_count(saved.slots, step, learning_rate, momentum)
-    if not found.is_rprop:
-        rates = schedules.rates(saved.configs, learning_rate, count)
-        for settings, *values in zip(
-            arguments, rates, schedules.momenta(saved.configs, momentum), strict=True
-        ):
-            settings["lr"], settings["momentum"] = values
-    elif learning_rate is not None or momentum is not None:
-        raise ValueError(
-            "Rprop has no rate and no momentum, and its step sizes are in the state. "
-            "Leave out learning_rate= and momentum=."
+    if found.is_rprop:
+        check_no_rate(learning_rate, momentum)
+    else:
+        rates, momenta = (
+            schedules.rates(saved.configs, learning_rate),
+            schedules.momenta(saved.configs, momentum),
         )
+        for options, *values in zip(arguments, rates, momenta, strict=True):
+            options["lr"], options["momentum"] = values
+    if step is None:
+        schedules.check(saved.configs, arguments, count)
+    if rule is None:
+        rules.check_no_hooks(saved.optimizer)
 
     model = naming.model_of(saved.weights if names is None else names)
     slots = dict(zip(naming.slot_names(saved, model), saved.slots, strict=True))
@@ -92,7 +93,7 @@ def from_torch(
     ]
     buffers, members = {}, defaultdict(list)
     for (name, slot), tensor, is_trained in zip(
-        slots.items(), tensors, naming.trainable(saved.slots, tensors), strict=True
+        slots.items(), tensors, naming.trainable(slots, tensors), strict=True
     ):
         if is_trained:
             buffers[name] = _buffers(name, slot, tensor, found, saved.configs[slot.group])
@@ -101,8 +102,12 @@ def from_torch(
     firsts = {name: next(iter(own.values())) for name, own in buffers.items()}
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in firsts.items()}
     param_map = naming.param_map_of(to_params, shapes, slots, model)
-    groups = [Group(members[index], _optimizer(found, arguments[index])) for index in members]
-    return resume(param_map, groups, buffers, count)
+    groups = [
+        {"preset": found.preset.__name__, "options": options, "names": members[index]}
+        for index, options in enumerate(arguments)
+    ]
+    shares = None if isinstance(learning_rate, Sequence) else schedules.shares(saved.configs)
+    return resume(param_map, groups, buffers, count, shares)
 
 
 def _buffers(name: str, slot: Slot, tensor: Any, rule: rules.TorchRule, config: Config) -> Tensors:
@@ -120,14 +125,3 @@ def _buffers(name: str, slot: Slot, tensor: Any, rule: rules.TorchRule, config: 
             f"{list(keys.values())}. Pass the state of an unmodified {rule.class_name}."
         )
     return {ours: to_numpy(slot.state[theirs]) for ours, theirs in keys.items()}
-
-
-def _optimizer(rule: rules.TorchRule, settings: Config) -> Transformation:
-    if not callable(settings.get("momentum")):
-        return rule.preset(**settings)
-
-    def with_momentum(momentum: Rate) -> Transformation:
-        return rule.preset(**settings | {"momentum": momentum})
-
-    inject = optax.inject_hyperparams(with_momentum, hyperparam_dtype=jnp.result_type(float))
-    return inject(settings["momentum"])

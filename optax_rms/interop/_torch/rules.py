@@ -1,13 +1,15 @@
 """Tells which rule an optimizer follows, and what its settings and buffers are."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from optax_rms import presets
 from optax_rms._base.arguments import check_choice
 from optax_rms._base.types import Transformation, Tree
-from optax_rms.interop._torch.saved import Config, Saved
+from optax_rms.interop._config import Config
+from optax_rms.interop._torch.saved import Saved
 
 Preset = Callable[..., Transformation]
 
@@ -29,6 +31,13 @@ class TorchRule(NamedTuple):
             return {"step_size": "step_size", "sign": "prev"}
         keys = {"mean_square": "square_avg"} | ({"mean": "grad_avg"} if config["centered"] else {})
         return keys | ({"momentum": "momentum_buffer"} if config["momentum"] > 0 else {})
+
+    def settings(self, config: Config) -> Config:
+        """The settings that bear on the next step, with Rprop's under the names of `rprop`."""
+        if not self.is_rprop:
+            return config
+        names = "eta_minus", "eta_plus", "min_step_size", "max_step_size"
+        return dict(zip(names, (*config["etas"], *config["step_sizes"]), strict=True))
 
     def first_state(self, config: Config) -> Tree:
         """The preset's state for one number, which shows where buffers start and what they mean."""
@@ -95,6 +104,26 @@ def _live_rule(optimizer: object) -> TorchRule | None:
     return next((r for r in RULES.values() if origin == (r.package, f"{r.class_name}.step")), None)
 
 
+def check_no_hooks(optimizer: object) -> None:
+    """Raises if code that we cannot follow runs with a live optimizer's step."""
+    if optimizer is None:
+        return
+    everyone, step = sys.modules.get("torch.optim.optimizer"), vars(optimizer).get("step")
+    hooks = [
+        hook
+        for when in ("pre", "post")
+        for owner, name in ((optimizer, "_optimizer_step"), (everyone, "_global_optimizer"))
+        for hook in getattr(owner, f"{name}_{when}_hooks", {}).values()
+    ]
+    if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):  # a scheduler only counts
+        hooks.append(step)
+    if hooks:
+        raise ValueError(
+            f"The optimizer's step also runs {hooks}, which cannot be moved. If that changes no "
+            f"step, or you will do the same in JAX, pass rule= with one of {list(RULES)}."
+        )
+
+
 def arguments(rule: TorchRule, config: Config) -> Config:
     """A group's settings as the preset takes them."""
     if unknown := config.keys() - _ARGUMENTS[rule] - _NOTES - {"name"}:
@@ -103,4 +132,4 @@ def arguments(rule: TorchRule, config: Config) -> Config:
             "not know. They may be a wrapper's or a subclass's. If they do not change the step, "
             "delete them from each of param_groups."
         )
-    return {key: config[key] for key in config.keys() & _ARGUMENTS[rule]}
+    return {key: config[key] for key in config if key in _ARGUMENTS[rule]}

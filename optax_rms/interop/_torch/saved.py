@@ -1,14 +1,13 @@
 """One view of an optimizer, whether it is live or in any of the forms in which it is saved."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from optax_rms.interop._config import Config
 from optax_rms.presets._arguments import plain
-
-Config: TypeAlias = dict[str, Any]
 
 
 class Slot(NamedTuple):

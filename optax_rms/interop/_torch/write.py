@@ -8,7 +8,7 @@ import numpy as np
 from optax_rms._base.types import Tree
 from optax_rms._state.buffers import holds_rate
 from optax_rms._state.walk import our_stages
-from optax_rms.interop._buffers import check_buffers, export
+from optax_rms.interop._export import export
 from optax_rms.interop._param_map import ToParams
 from optax_rms.interop._torch import names as naming
 from optax_rms.interop._torch import rules
@@ -18,9 +18,9 @@ from optax_rms.interop._torch.saved import dtype_of, opened
 def to_torch(state: Tree, to_params: ToParams, optimizer: Any, *, names: Any = None) -> None:
     """Loads our state into PyTorch's `RMSprop` or `Rprop`, `RMSpropTF` or `RMSpropTFLike`.
 
-    It sets the buffers, and the step count if `state` has one. The weights, the settings and any
-    scheduler, which a state does not hold, are yours to set. If anything does not fit, the
-    optimizer is unchanged.
+    It sets the buffers, and the count of updates if `state` has one. The weights, the settings and
+    any scheduler are yours to set, but settings that `state` holds must be the optimizer's. If
+    anything does not fit, the optimizer is unchanged.
 
     Args:
       state: Our state, in any storage and under any wrappers.
@@ -44,7 +44,9 @@ def to_torch(state: Tree, to_params: ToParams, optimizer: Any, *, names: Any = N
     rule, model = rules.rule_of(saved), naming.model_of(names)
     slots = dict(zip(naming.slot_names(saved, model), saved.slots, strict=True))
     tensors = [slot.tensor for slot in saved.slots]
-    is_trained = naming.trainable([s._replace(state={"step": 0}) for s in saved.slots], tensors)
+    is_trained = naming.trainable(
+        {n: s._replace(state={"step": 0}) for n, s in slots.items()}, tensors
+    )
     shapes = {
         name: jax.ShapeDtypeStruct(tuple(slot.tensor.shape), dtype_of(slot.tensor))
         for (name, slot), is_needed in zip(slots.items(), is_trained, strict=True)
@@ -59,7 +61,7 @@ def to_torch(state: Tree, to_params: ToParams, optimizer: Any, *, names: Any = N
     for name in shapes:
         slot, config = slots[name], saved.configs[slots[name].group]
         keys = rule.keys(config)
-        check_buffers(name, exported, keys, with_rate[slot.group])
+        exported.check(name, keys, with_rate[slot.group], rule.settings(config))
         step = int(slot.state.get("step", 0)) if exported.steps is None else exported.steps
         device = slot.tensor.device if config.get("capturable") else None
         is_counted_in_python = rule.package == "stable_baselines3"
