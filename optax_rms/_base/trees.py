@@ -35,6 +35,11 @@ def flax_nnx_classes(node: object) -> set[str]:
     return {kind.__name__ for kind in type(node).__mro__ if kind.__module__.startswith("flax.nnx")}
 
 
+def has_none(tree: Tree) -> bool:
+    """Whether None stands anywhere in a tree."""
+    return any(leaf is None for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None))
+
+
 def all_of(flags: Tree) -> Array:
     """Whether every element of a tree is true."""
     return reduce(jnp.logical_and, map(jnp.all, jax.tree.leaves(flags)), jnp.bool_(True))

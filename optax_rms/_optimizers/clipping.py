@@ -1,5 +1,7 @@
 """Clipping gradients by their norm or by their values."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,39 +13,97 @@ from jax.tree_util import keystr
 from optax_rms._base.arguments import LIMIT, check_number
 from optax_rms._base.numerics import (
     abs_sq,
-    clamp_setting,
-    divide,
+    at_least,
+    nan_where,
     real_scalar,
-    root,
     widen,
     working_dtype,
 )
+from optax_rms._base.trees import has_none
 from optax_rms._base.types import Scalar, Transformation, Tree
-from optax_rms._engine.leaf import compiled, private_copies
+from optax_rms._engine.leaf import compiled
+
+_LARGE = 2**16
 
 
-def _clipped(grads: Tree, max_norm: Scalar) -> Tree:
-    """`grads` in their working dtypes, with a norm of at most `max_norm`."""
-    dtype = jnp.result_type(jnp.float32, *map(working_dtype, jax.tree.leaves(grads)))
-    info = jnp.finfo(dtype)
+@compiled(static=1)
+def _scale_for(dtype: jnp.dtype, max_norm: Scalar) -> tuple[Array, Array]:
+    """A factor for the gradients that keeps their squares in range, and the limit times that.
 
-    def sum_of_squares(scale: Array | None = None) -> Array:
-        leaves = [g.astype(jnp.result_type(g, info.dtype)) for g in jax.tree.leaves(grads)]
-        if scale is not None:
-            leaves = list(map(jnp.multiply, leaves, private_copies(scale, len(leaves))))
-        return sum((abs_sq(g).sum() for g in leaves), real_scalar(0, dtype))
+    Only norms near or above the limit matter. So the limit goes to 2⁻⁴⁰ in float32, which leaves
+    room below it for the small elements of such a norm, and above it for norms 1e31 times as large.
+    """
+    info, limit = jnp.finfo(dtype), at_least(real_scalar(max_norm, dtype), 0)
+    least = 2.0 ** (info.minexp + 16)  # for a limit that is huge, infinite or 0
+    scale = 2.0 ** (5 * info.minexp // 16) / jnp.where(limit > 0, lax.stop_gradient(limit), jnp.inf)
+    return (scale := at_least(scale, least)), limit * scale
 
-    # Squares leave the range long before gradients do. Only then is a second pass made, in which
-    # a power of two brings them back.
-    plain, shift = sum_of_squares(), real_scalar(2.0 ** (5 * info.maxexp // 8), dtype)
-    scale = jnp.where(jnp.isinf(plain), 1 / shift, jnp.where(plain < 1 / shift, shift, 1))
-    norm = root(lax.cond(scale == 1, lambda: plain, lambda: sum_of_squares(scale)))
-    limit = clamp_setting(max_norm, dtype, 0)
-    fits = norm <= limit * scale  # False for NaN, which then reaches every leaf
-    first = jnp.where(fits, 1, scale)
-    second = jnp.where(fits, 1, divide(limit, jnp.where(fits, 1, norm)))
-    # A product with scalars is cheap enough for XLA to repeat in each pass, with no temporary.
-    return jax.tree.map(lambda g: (widen(g) * first * second).astype(working_dtype(g)), grads)
+
+@compiled()
+def _scaled_square(grad: Array, scale: Array) -> Array:
+    """The sum of the squares of grad·scale."""
+
+    def scale_first() -> Array:
+        return abs_sq(grad * scale).sum()
+
+    def sum_first() -> Array:
+        plain, info = (
+            abs_sq(grad.astype(jnp.result_type(grad, scale))).sum(),
+            jnp.finfo(scale.dtype),
+        )
+        is_in_range = (plain > info.tiny**0.5) & (plain < info.max)
+        return lax.cond(is_in_range, lambda: jnp.square(jnp.sqrt(plain) * scale), scale_first)
+
+    # XLA's CPU sums write a factor out at the size of the leaf. A branch is cheaper if that is
+    # large.
+    if grad.size < _LARGE:
+        return scale_first()
+    return lax.platform_dependent(cpu=sum_first, default=scale_first)
+
+
+@compiled()
+def _factor(square: Array, limit: Array) -> Array:
+    """What to multiply the gradients by. It is NaN, and not 0, if their norm is out of range."""
+    norm = jnp.sqrt(square)
+    factor = jnp.where(norm < limit, 1, limit / at_least(norm, float(jnp.finfo(norm.dtype).tiny)))
+    return nan_where(~jnp.isfinite(norm), factor)
+
+
+@compiled(static=1)
+def _times(dtype: jnp.dtype, grad: Array, factor: Array) -> Array:
+    # A product with a scalar is cheap enough for XLA to repeat in each pass, with no temporary.
+    return (grad * factor).astype(dtype)
+
+
+def _square_and_scale(grads: Tree, max_norm: Scalar) -> tuple[Array, Array, Array]:
+    leaves = jax.tree.leaves(grads)
+    scale, limit = _scale_for(jnp.result_type(jnp.float32, *map(working_dtype, leaves)), max_norm)
+    return sum((_scaled_square(g, scale) for g in leaves), 0 * scale), scale, limit
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _clipped(dtype_for: Callable[[Array], jnp.dtype], grads: Tree, max_norm: Scalar) -> Tree:
+    """`grads` with a norm of at most `max_norm`."""
+    square, _, limit = _square_and_scale(grads, max_norm)
+    factor = _factor(square, limit)
+    return jax.tree.map(lambda g: _times(dtype_for(g), g, factor), grads)
+
+
+@_clipped.defjvp
+def _clipped_jvp(dtype_for: Callable[[Array], jnp.dtype], primals: Tree, dots: Tree) -> Tree:
+    """In terms of the gradients' direction, so that no step on the way leaves the range."""
+    (grads, max_norm), (grad_dots, limit_dot) = primals, dots
+    square, scale, limit = _square_and_scale(grads, max_norm)
+    is_clipped = (square > 0) & (square >= limit**2)
+    square = jnp.where(is_clipped, square, 1)
+    factor = jnp.where(is_clipped, _factor(square, limit), limit > 0)
+    with jax.numpy_dtype_promotion("standard"):
+        units = jax.tree.map(lambda g: g * scale * (is_clipped * lax.rsqrt(square)), grads)
+        along = jax.tree.map(lambda u, dot: (u.conj() * dot).real.sum(), units, grad_dots)
+        change = limit_dot - factor * sum(jax.tree.leaves(along))
+        return _clipped(dtype_for, grads, max_norm), jax.tree.map(
+            lambda dot, u: (factor * dot + change * u).astype(dtype_for(dot)), grad_dots, units
+        )
 
 
 class Limits(NamedTuple):
@@ -61,19 +121,21 @@ class Limits(NamedTuple):
         if value is not None:
             grads = jax.tree.map(lambda g: jnp.clip(widen(g), -value, value), grads)
         if leaf_norm is not None:
-            grads = jax.tree.map(lambda g: _clipped(g, leaf_norm), grads)
-        return grads if global_norm is None else _clipped(grads, global_norm)
+            grads = jax.tree.map(lambda g: _clipped(working_dtype, g, leaf_norm), grads)
+        return grads if global_norm is None else _clipped(working_dtype, grads, global_norm)
 
 
-@compiled()
 def _update(grads: Tree, max_norm: Scalar) -> Tree:
     for path, grad in jax.tree.leaves_with_path(grads):
-        if not jnp.issubdtype(grad.dtype, jnp.inexact):
+        if not jnp.issubdtype(dtype := jnp.result_type(grad), jnp.inexact):
             raise TypeError(
-                f"The gradient of params{keystr(path)} has dtype {grad.dtype}, which cannot be "
+                f"The gradient of params{keystr(path)} has dtype {dtype}, which cannot be "
                 "scaled. Cast it to a float, or leave it out with optax.masked."
             )
-    return jax.tree.map(lambda new, old: new.astype(old.dtype), _clipped(grads, max_norm), grads)
+    return _clipped(jnp.result_type, grads, max_norm * 1.0)
+
+
+_compiled_update = compiled()(_update)
 
 
 def clip_by_global_norm(max_norm: Scalar) -> Transformation:
@@ -85,7 +147,8 @@ def clip_by_global_norm(max_norm: Scalar) -> Transformation:
 
     It has the arguments, results and empty state of `optax.clip_by_global_norm`, but needs no
     temporary copy of the gradients. It is also right where their squares overflow, as those of 1e20
-    do in float32 and those of 300 in float16. A NaN in any gradient makes every result NaN.
+    do in float32 and those of 300 in float16. A gradient that is not finite makes every result NaN,
+    and so does a norm over 1e31 times the limit in float32.
 
     Args:
       max_norm: The greatest norm of all the leaves together, at least 0.
@@ -104,6 +167,7 @@ def clip_by_global_norm(max_norm: Scalar) -> Transformation:
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra_args: object
     ) -> tuple[Tree, Tree]:
-        return _update(updates, max_norm), state
+        # Each pattern of None would be a new program, so such a tree goes leaf by leaf.
+        return (_update if has_none(updates) else _compiled_update)(updates, max_norm), state
 
     return Transformation(optax.init_empty_state, update)

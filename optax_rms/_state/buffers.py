@@ -26,7 +26,7 @@ from optax_rms._optimizers.rmsprop.state import (
 from optax_rms._optimizers.rprop import state as rprop_state
 from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._state.walk import Stage, map_stages, our_stages
-from optax_rms._storage import codec_of
+from optax_rms._storage import codec_of, codes_of
 from optax_rms._storage.codec import Codec, Codes, unwrap, wrap
 
 
@@ -71,7 +71,7 @@ def shapes(stage: Stage) -> Tree:
     """Some tree of a stage that is shaped like its parameters."""
     if is_rprop(stage):
         return _VIEWS[type(stage.node)].shapes(stage.node)
-    return unwrap(codec_of(stage.node[-1]).layout, stage.node[-1])[0]
+    return codes_of(stage.node[-1])
 
 
 @compiled(static=3)

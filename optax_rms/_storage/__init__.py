@@ -51,3 +51,8 @@ WRAPPERS = tuple(kind for kind in (*_FLOAT_CODECS, PACKED.layout.wrapper) if kin
 def codec_of(wrapped: Tree) -> Codec[Array]:
     """The codec of a buffer of floats, from what a state holds for it."""
     return _FLOAT_CODECS.get(type(wrapped), WHOLE)
+
+
+def codes_of(buffer: Tree) -> Tree:
+    """The tree in a buffer that is shaped like the parameters, in whichever storage."""
+    return buffer[0] if isinstance(buffer, WRAPPERS) else buffer

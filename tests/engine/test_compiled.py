@@ -12,7 +12,10 @@ from jax_steps import compile_step, update_and_apply
 from recipes import HEAVY
 from support import (
     ALL,
+    KINDS,
+    MATRIX,
     VARIANTS,
+    assert_close,
     compilations,
     each,
     on_the_cpu,
@@ -21,7 +24,7 @@ from support import (
     versioned,
 )
 
-from optax_rms import clip_by_global_norm, presets, rmsprop, rprop, smorms3
+from optax_rms import clip_by_global_norm, compensate_rounding, presets, rmsprop, rprop, smorms3
 
 pytestmark = versioned
 
@@ -157,3 +160,29 @@ def test_a_guarded_buffer_is_stored_whole():
         ).as_text()
     olds = re.findall(r"ROOT \S+ = f32\[64\]\S* select\([^)]*%([a-z]+)[^,)]*\)", text)
     assert olds and "param" not in olds
+
+
+@each(
+    {name: make for name, make in KINDS.items() if name not in MATRIX}
+    | {"clip": clip_by_global_norm, "compensated": lambda _: compensate_rounding()}
+)
+def test_an_eager_update_compiles_nothing_for_a_new_pattern_of_none(make):
+    tx, params = make(0.1), [jnp.full(3, index - 2.5, jnp.bfloat16) for index in range(6)]
+    state = tx.init(params)
+    with compilations() as events:
+        for skipped in ({0}, {1, 4}, {2}, {0, 3, 5}, {5}):
+            if skipped == {2}:
+                events.clear()
+            grads = [None if index in skipped else g for index, g in enumerate(params)]
+            before, (updates, state) = state, tx.update(grads, state, params, value=1.0)
+    assert not events
+    both = (updates, state), jax.jit(tx.update)(grads, before, params, value=1.0)
+    assert_close(*optax.tree.cast(both, jnp.float32))
+
+
+def test_leaves_with_the_same_bounds_share_their_arithmetic():
+    def size(leaves):
+        tx, params = rprop(0.1, bounds=(-1.0, 1.0)), [jnp.ones(3)] * leaves
+        return jax.jit(tx.update).lower(params, tx.init(params), params).as_text().count("\n")
+
+    assert size(20) - size(10) <= 2 * 10

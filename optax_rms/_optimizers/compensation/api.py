@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
+from optax_rms._base.trees import has_none
 from optax_rms._base.types import Transformation, Tree
 from optax_rms._engine import checks, creation
 from optax_rms._engine.leaf import compiled
 from optax_rms._engine.rule import Rule, intermediate, stored
 from optax_rms._engine.run import run
+from optax_rms._engine.skipping import update_skipping_none
 from optax_rms._optimizers.compensation import formulas
 from optax_rms._storage import SIGNED16
 from optax_rms._storage.codec import wrap
@@ -92,7 +94,16 @@ def compensate_rounding() -> Transformation:
             jax.tree.map_with_path(lambda at, x, w: x if _is_half(at, w) else None, tree, weights)
             for tree in (updates, weights)
         )
-        moves, state = _update(halves, state, weights)
-        return jax.tree.map(lambda u, move: u if move is None else move, updates, moves), state
+        if has_none(updates):
+            moves, new = update_skipping_none(
+                lambda halves, weights: _update(halves, state, weights),
+                halves,
+                state,
+                state.residual,
+                weights,
+            )
+        else:
+            moves, new = _update(halves, state, weights)
+        return jax.tree.map(lambda u, move: u if move is None else move, updates, moves), new
 
     return Transformation(init, update)

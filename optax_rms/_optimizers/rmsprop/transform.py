@@ -28,6 +28,7 @@ from optax_rms._engine import checks, creation, schedule
 from optax_rms._engine.leaf import compiled
 from optax_rms._engine.rule import Rule, stored
 from optax_rms._engine.run import run
+from optax_rms._engine.skipping import update_skipping_none
 from optax_rms._optimizers.clipping import Limits
 from optax_rms._optimizers.rmsprop import formulas
 from optax_rms._optimizers.rmsprop.state import (
@@ -35,7 +36,7 @@ from optax_rms._optimizers.rmsprop.state import (
     ScaleByVarianceState,
     VelocityState,
 )
-from optax_rms._storage import AVERAGES, Storage
+from optax_rms._storage import AVERAGES, Storage, codes_of
 
 
 @jax.tree_util.register_dataclass
@@ -142,7 +143,7 @@ def _hyperparams_for(
 
 @compiled(static=1)
 def _update(
-    decaying: frozenset[KeyPath] | None,
+    undecayed: frozenset[KeyPath],
     options: Options,
     gain: Scalar,
     rate: ArrayLike | None,
@@ -157,7 +158,7 @@ def _update(
     hyperparams_for = partial(_hyperparams_for, options, gain, rate, buffers.get("count"))
 
     def decays(path: KeyPath, _: object) -> tuple[bool]:
-        return (weights is not None and (decaying is None or path in decaying),)
+        return (weights is not None and path not in undecayed,)
 
     schedule.check_shape(rate, grads)
     prepare = None if options.clipping is None else options.clipping.applied_to
@@ -175,8 +176,8 @@ _MASK_IS_STATIC = (
 )
 
 
-def _decaying(mask: Tree, weights: Tree) -> frozenset[KeyPath]:
-    """The paths of the weights that `mask` selects."""
+def _undecayed(mask: Tree, weights: Tree) -> frozenset[KeyPath]:
+    """The paths of the weights that `mask` leaves out."""
     flags = broadcast_prefix(
         "weight_decay_mask", mask(weights) if is_function(mask) else mask, weights
     )
@@ -186,7 +187,13 @@ def _decaying(mask: Tree, weights: Tree) -> frozenset[KeyPath]:
                 f"weight_decay_mask has {flag!r} for params{keystr(path)}, but needs one True or "
                 f"False that is known before the step is traced. {_MASK_IS_STATIC}"
             )
-    return frozenset(path for path, flag in flags.items() if flag)
+    return frozenset(path for path, flag in flags.items() if not flag)
+
+
+def _all_weights(buffer: Tree, params: Tree) -> Tree:
+    """The parameters that a buffer has a place for, without whatever else `params` holds."""
+    param_at = dict(jax.tree.leaves_with_path(params))
+    return jax.tree.map_with_path(lambda path, _: param_at.get(path), codes_of(buffer))
 
 
 def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Transformation:
@@ -214,10 +221,17 @@ def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Tr
     ) -> tuple[Tree, Tree]:
         checks.assert_stages(state, stages)
         rate = None if learning_rate is None else schedule.current(learning_rate, state[1])
-        weights = decaying = None
+        weights, undecayed = None, frozenset[KeyPath]()
         if decays:
             weights = checks.weights_for(updates, params, f"weight_decay={options.weight_decay}")
-            decaying = None if mask is None else _decaying(mask, weights)
-        return _update(decaying, options, gain, rate, updates, state, weights)
+            if mask is not None:  # over all the parameters, so that it is the same at every step
+                undecayed = _undecayed(mask, _all_weights(state[0][-1], params))
+        return update_skipping_none(
+            lambda grads, weights: _update(undecayed, options, gain, rate, grads, state, weights),
+            updates,
+            state,
+            state[0][-1],
+            weights,
+        )
 
     return Transformation(init, update)

@@ -19,7 +19,7 @@ from optax_rms._base.types import Tree
 from optax_rms._engine.creation import nearest_codes, placed_like
 from optax_rms._engine.leaf import compiled
 from optax_rms._optimizers.rprop.formulas import Shrink
-from optax_rms._storage import PACKED, TRENDS, codec_of
+from optax_rms._storage import PACKED, TRENDS, codec_of, codes_of
 from optax_rms._storage.codec import Codec, Codes, Layout, unwrap, wrap
 from optax_rms._storage.step_sizes import Trend
 
@@ -66,7 +66,7 @@ def _layout(state: State) -> Layout:
 
 def shapes(state: State) -> Tree:
     """The tree that holds the step sizes, in whichever storage."""
-    return unwrap(_layout(state), state.step_sizes)[0]
+    return codes_of(state.step_sizes)
 
 
 def _columns(state: State) -> list[tuple[Codes | None, Codes, Shrink | None]]:

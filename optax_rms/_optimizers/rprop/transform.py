@@ -17,6 +17,7 @@ from optax_rms._engine import checks, creation
 from optax_rms._engine.leaf import compiled
 from optax_rms._engine.rule import Rule, intermediate, packed, stored
 from optax_rms._engine.run import run
+from optax_rms._engine.skipping import update_skipping_none
 from optax_rms._optimizers import bounds
 from optax_rms._optimizers.rprop import formulas
 from optax_rms._optimizers.rprop.options import Options, check_real, scalar
@@ -214,6 +215,13 @@ def build(options: Options) -> Transformation:
                 "Call update(grads, state, params, value=loss)."
             )
         weights = bounds.weights_for(updates, params, options.bounds, options.retreat)
-        return _update(options, updates, state, weights, scalar(value, reads_value))
+        value = scalar(value, reads_value)
+        return update_skipping_none(
+            lambda grads, weights: _update(options, grads, state, weights, value),
+            updates,
+            state,
+            state.step_sizes,
+            weights,
+        )
 
     return Transformation(lambda params: _init(options, params), update)

@@ -12,6 +12,7 @@ from optax_rms._engine import checks, creation, schedule
 from optax_rms._engine.leaf import compiled
 from optax_rms._engine.rule import Rule, stored
 from optax_rms._engine.run import run
+from optax_rms._engine.skipping import update_skipping_none
 from optax_rms._optimizers.smorms3 import formulas
 from optax_rms._storage import WHOLE
 
@@ -85,6 +86,9 @@ def smorms3(learning_rate: Rate, eps: Scalar = 1e-16) -> Transformation:
         updates: Tree, state: Tree, params: Tree = None, **extra_args: object
     ) -> tuple[Tree, Tree]:
         checks.assert_stages(state, [Smorms3State, schedule.state_kind(learning_rate)])
-        return _update(updates, state, schedule.current(learning_rate, state[1]), eps)
+        rate = schedule.current(learning_rate, state[1])
+        return update_skipping_none(
+            lambda grads, _: _update(grads, state, rate, eps), updates, state, state[0].mean
+        )
 
     return Transformation(init, update)
