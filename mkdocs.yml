@@ -34,4 +34,5 @@ plugins:
             show_root_full_path: false
             show_source: false
             separate_signature: true
+            line_length: 72
             docstring_section_style: list

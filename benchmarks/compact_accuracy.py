@@ -46,6 +46,7 @@ STREAMS = {
     "A jump, 1,000 times": (lambda t, late: ordinary(t, late) * jnp.where(late, 1e3, 1), {}),
     "A fall, 10 times": (lambda t, late: ordinary(t, late) * jnp.where(late, 0.1, 1), {}),
     "A fall, 1,000 times": (lambda t, late: ordinary(t, late) * jnp.where(late, 1e-3, 1), {}),
+    "From a mean square of 1": (partial(gaussian, 1e-3, 1e-2), {"initial_scale": 1.0}),
     "A period of 89 steps": (lambda t, late: ordinary(t % 89, late), {}),
     "A period of 144 steps": (lambda t, late: ordinary(t % 144, late), {}),
     "Centered, steady to 0.1%": (steady, {"centered": True}),

@@ -6,9 +6,11 @@ import re
 import tomllib
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from support import steps, versioned
+from jax.flatten_util import ravel_pytree
+from support import assert_close, noise, scan, steps, versioned
 
 import optax_rms
 
@@ -91,3 +93,54 @@ def test_docstring_example(name):
 def test_every_argument_is_described(name):
     described = re.findall(r"^  \**(\w+): ", inspect.getdoc(PUBLIC[name]), re.M)
     assert described == list(inspect.signature(PUBLIC[name]).parameters)
+
+
+@pytest.fixture(scope="module")
+def recipes():
+    return run_page(ROOT / "docs/recipes.md")
+
+
+@pytest.mark.parametrize("name", ["dqn", "a2c", "a2c_like_tensorflow", "laprop", "plain", "rprop"])
+def test_the_recipes_hold_with_each_optimizer(recipes, name):
+    tx, params, wider = (
+        recipes.get(name) or optax_rms.rprop(0.01),
+        recipes["params"],
+        recipes["wider"],
+    )
+
+    def noise_like(tree, *leading):
+        leaves, structure = jax.tree.flatten(tree)
+        rows = [noise(*leading, *x.shape, seed=seed) for seed, x in enumerate(leaves)]
+        return jax.tree.unflatten(structure, rows)
+
+    def size(tx, params, state, part=slice(None)):
+        """The largest of the next steps of some hidden biases."""
+        updates, _ = scan(tx, params, noise_like(params, 10), state)
+        return np.abs(updates["hidden"]["bias"][:, part]).max()
+
+    _, state = scan(tx, params, noise_like(params, 12 if name == "rprop" else 2000))
+    usual = size(tx, params, state)
+    assert (
+        usual / 8
+        < size(tx, params, recipes["reset"](state, recipes["is_kept"]), [2, 6])
+        < 2 * usual
+    )
+    grown = recipes["grown"](tx, state, params, wider)
+    for part in (slice(8), slice(8, None)):
+        assert usual / 8 < size(tx, wider, grown, part) < 3 * usual
+
+    longer = params | {"head": np.ones(3, "f")}
+    both, after = recipes["with_head"](tx, tx, state, longer)
+    grads = noise_like(longer)
+    updates = both.update(grads, after, longer)[0]
+    assert_close(updates["head"], tx.update(grads["head"], tx.init(longer["head"]))[0])
+    grads = {key: grads[key] for key in params}
+    own = tx.update(grads, state)[0]
+    assert_close(updates["hidden"], own["hidden"])
+
+    grads["output"]["bias"][1] = 0
+    own = tx.update(grads, state)[0]
+    logged = jax.jit(recipes["measurements"])(grads, own)
+    step, grad = (abs(tree["output"]["bias"][0]) for tree in (own, grads))
+    assert logged["rates"]["output"]["bias"] * grad == pytest.approx(step)
+    assert logged["norm"] == pytest.approx(np.linalg.norm(ravel_pytree(grads)[0]))

@@ -25,10 +25,27 @@ def variance_from_moments(mean_square: ArrayLike, mean: ArrayLike) -> Array:
     return jnp.maximum(v - abs_sq(widen(mean)), rounding * v)
 
 
+def _check_meaning() -> None:
+    """Raises if the installed optax keeps other things under these names than version 0.2.9 does."""
+    with jax.ensure_compile_time_eval():
+        one = jnp.ones((), jnp.float32)
+        txs = optax.scale_by_stddev(decay=0.5), optax.rprop(0.25)
+        states: list[Tree] = [tx.update(2 * one, tx.init(one))[1] for tx in txs]
+        centered, rprop = states[0], states[1][0]
+        found = [float(x) for x in (centered.mu, centered.nu, rprop.step_sizes, rprop.prev_updates)]
+    if found[:3] != [1, 2, 0.25] or found[3] <= 0:
+        raise ValueError(
+            f"optax {optax.__version__} has changed what its centered RMSprop or its Rprop keeps. "
+            "Convert the state with the version of optax that saved it, if that is 0.2.9 or older."
+        )
+
+
 def as_ours(state: Tree) -> Tree:
     """`state` with optax's centered RMSprop and its Rprop in our layouts."""
 
     def ours(node: Tree) -> Tree:
+        if isinstance(node, _THEIRS):
+            _check_meaning()
         if isinstance(node, optax.ScaleByRStdDevState):
             variance = jax.tree.map(variance_from_moments, node.nu, node.mu)
             return ScaleByVarianceState(node.mu, variance)

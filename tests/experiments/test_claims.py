@@ -5,9 +5,10 @@ import importlib
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 from problems import rosenbrock
-from support import VARIANTS
+from support import VARIANTS, steps
 
 
 @pytest.fixture
@@ -69,13 +70,15 @@ def test_adagrad_to_rmsprop(run):
 
 def test_no_tuning(run):
     results = run("no_tuning")
-    for steps in results.values():
-        assert all(steps[name].max() < 5 * steps[name].min() for name in [*VARIANTS, "optax.rprop"])
+    for counts in results.values():
+        assert all(
+            counts[name].max() < 5 * counts[name].min() for name in [*VARIANTS, "optax.rprop"]
+        )
         for name in ("RMSprop", "optax.adam"):
-            assert steps[name].max() == np.inf and steps["irprop-"].min() < steps[name].min()
-        assert steps["optax.lbfgs"].max() < np.median(steps["irprop-"])
-    for steps in (results["Digits"], results["Breast cancer"]):
-        assert steps["irprop-"].max() < 50
+            assert counts[name].max() == np.inf and counts["irprop-"].min() < counts[name].min()
+        assert counts["optax.lbfgs"].max() < np.median(counts["irprop-"])
+    for counts in (results["Digits"], results["Breast cancer"]):
+        assert counts["irprop-"].max() < 50
     assert results["Diabetes"]["RMSprop, momentum"].min() < np.median(
         results["Diabetes"]["irprop-"]
     )
@@ -87,7 +90,10 @@ def test_encoder(run):
     for variant in VARIANTS:
         assert 16 <= np.median(epochs[variant]) <= 21 and solved[variant] >= 85
     assert solved["irprop-"] < solved["irprop-, tuned"]
-    assert np.median(epochs["optax.rprop"]) > 1.4 * np.median(epochs["irprop-, tuned"])
+    is_late = not steps(optax.rprop(0.1), [1]).any()  # as in optax 0.2.9
+    assert not is_late or np.median(epochs["optax.rprop"]) > 1.4 * np.median(
+        epochs["irprop-, tuned"]
+    )
     for name in ("optax.adam", "optax.sgd"):
         assert np.median(epochs[name]) > 100 and solved[name] > solved["irprop-"]
 

@@ -63,8 +63,8 @@ def test_from_optax_in_bfloat16():
 
 
 def test_a_variance_lost_to_cancellation_does_not_explode():
-    _, state = scan(optax.rmsprop(1.0, centered=True), 0.0, jnp.full(400, 5.3))
-    assert state[0].nu <= state[0].mu ** 2 * (1 + 1e-6)
+    cancelled = optax.ScaleByRStdDevState(mu=jnp.float32(5.3), nu=jnp.float32(5.3) ** 2)
+    state = cancelled, optax.EmptyState(), optax.EmptyState()
     tx = rmsprop(1.0, eps=0, centered=True)
     assert abs(tx.update(5.3, convert_state(state, tx.init(0.0)))[0]) < 5000
 
@@ -302,3 +302,19 @@ def test_the_advice_for_a_rate_in_a_later_stage():
     part = convert_state(state[0], new.init(PARAMS))
     part = write_state(part, momentum=optax.tree.scale(-0.1, read_state(part)["momentum"]))
     assert_close(scan(new, PARAMS, AFTER, part)[0], scan(old, PARAMS, AFTER, state)[0], atol=1e-6)
+
+
+def test_an_optax_that_keeps_the_variance_under_the_old_name_is_refused(monkeypatch):
+    def changed(decay):
+        ours = optax_rms.scale_by_stddev(decay)
+
+        def update(grads, state):
+            updates, state = ours.update(grads, state)
+            return updates, optax.ScaleByRStdDevState(*state)
+
+        return optax.GradientTransformation(ours.init, update)
+
+    state = optax.rmsprop(0.1, centered=True).init(PARAMS)
+    monkeypatch.setattr(optax, "scale_by_stddev", changed)
+    with pytest.raises(ValueError, match="has changed what its centered RMSprop"):
+        convert_state(state, rmsprop(0.1, centered=True).init(PARAMS))
