@@ -12,6 +12,7 @@ from jax.tree_util import keystr
 
 from optax_rms._base.arguments import FRACTION, check_choice, check_number, concrete_or_none
 from optax_rms._base.numerics import widen
+from optax_rms._base.trees import has_none
 from optax_rms._base.types import Scalar, Tree
 from optax_rms._engine import checks
 from optax_rms._minimize import parameters, program
@@ -146,7 +147,7 @@ def _is_matrix(variant: str | None, limits: dict[str, object], start: Tree) -> b
 
 def _check_options(options: Options, start: Tree) -> None:
     options.check()
-    if options.sizes.learning_rate is None:
+    if has_none(options.sizes.learning_rate):
         options.check_limits(start)
     else:
         options.check_sizes(start)

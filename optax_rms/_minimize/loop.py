@@ -127,7 +127,7 @@ def fit(
             "converged": has_converged,
             "unbounded": _has_run_off(whole, best),
             "out of steps": (steps >= max_steps) | (end.rounds >= _MOST_ROUNDS),
-            "stalled at a kink": is_at_kink(problem, best, best.is_finite & ~has_converged),
+            "stalled at a kink": is_at_kink(problem, best, end.verdict.margin, ~has_converged),
             "stalled": jnp.bool_(True),
         }
     )

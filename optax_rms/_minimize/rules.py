@@ -69,7 +69,9 @@ def stepper_for(options: RpropOptions, is_matrix: bool, problem: Problem, like: 
         return flatten(sizes, problem.start.dtype)
 
     least, most = limit("min_step_size"), limit("max_step_size")
-    sizes = options.sizes._replace(learning_rate=1.0, min_step_size=least, max_step_size=most)
+    sizes = options.sizes._replace(
+        learning_rate=jnp.clip(1.0, least, most), min_step_size=least, max_step_size=most
+    )
     return Stepper(rprop.build(replace(options, sizes=sizes, bounds=problem.box)), most, 10, 1000)
 
 

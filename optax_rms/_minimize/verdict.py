@@ -215,7 +215,7 @@ def _is_running_off(problem: Problem, weights: Array, flat_ways: Array) -> Array
     return (takes_part & (jnp.abs(weights) > 1000 * problem.units)).any()
 
 
-def is_at_kink(problem: Problem, point: Point, is_asked: Array) -> Array:
+def is_at_kink(problem: Problem, point: Point, margin: Array, is_asked: Array) -> Array:
     """Whether the slope jumps within some tiny way downhill, and then hardly changes any more."""
     scale = problem.scale(point.weights)
     slopes = jnp.where(problem.is_free(point), scale * point.gradient, 0)
@@ -230,7 +230,8 @@ def is_at_kink(problem: Problem, point: Point, is_asked: Array) -> Array:
         return 4 * carry[0], near - here > jnp.maximum(-here / 4, 10 * jnp.abs(further - near))
 
     def goes_on(carry: tuple[Array, Array]) -> Array:
-        return is_asked & (here < 0) & (carry[0] < problem.eps**0.25) & ~carry[1]
+        is_steep = -here * problem.eps**0.25 > margin  # or rounding alone could make the jump
+        return is_asked & is_steep & (carry[0] < problem.eps**0.25) & ~carry[1]
 
     return lax.while_loop(
         goes_on, test_next, (jnp.asarray(problem.eps, way.dtype), jnp.bool_(False))

@@ -50,7 +50,7 @@ def of_each(bounds: Bounds | None, params: Tree) -> dict[KeyPath, tuple[ArrayLik
     """The bounds of each parameter that has any."""
     if bounds is None:
         return {}
-    if isinstance(params, list) and all(isinstance(side, tuple) for side in bounds):
+    if not isinstance(params, tuple) and all(isinstance(side, tuple) for side in bounds):
         _refuse_two_pairs(bounds)
     lows, highs = (broadcast_prefix(f"bounds[{i}]", bounds[i], params) for i in (0, 1))
     found = {}

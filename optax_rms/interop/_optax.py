@@ -26,7 +26,7 @@ def variance_from_moments(mean_square: ArrayLike, mean: ArrayLike) -> Array:
 
 
 def _check_meaning() -> None:
-    """Raises if the installed optax keeps other things under these names than version 0.2.9 does."""
+    """Raises if the installed optax keeps other things under these names than 0.2.9 does."""
     with jax.ensure_compile_time_eval():
         one = jnp.ones((), jnp.float32)
         txs = optax.scale_by_stddev(decay=0.5), optax.rprop(0.25)

@@ -35,7 +35,7 @@ def sb3_rmsprop(
       centered: Whether to use the variance in place of v.
       differentiable: Has no effect. `load_state_dict` adds it to `optimizer.defaults`.
       weight_decay_mask: As for `rmsprop`.
-      storage: As for `rmsprop`. With 8 bits, steps can be twice too long while v falls from 1.
+      storage: As for `rmsprop`. With 8 bits, steps can be far too long while v falls from 1.
 
     Returns:
       A gradient transformation.

@@ -31,7 +31,7 @@ def tf1_rmsprop(
       use_locking: Has no effect.
       centered: Whether to use the variance in place of v.
       name: Has no effect.
-      storage: As for `rmsprop`. With 8 bits, steps can be twice too long while v falls from 1.
+      storage: As for `rmsprop`. With 8 bits, steps can be far too long while v falls from 1.
 
     Returns:
       A gradient transformation.

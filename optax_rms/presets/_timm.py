@@ -45,7 +45,7 @@ def timm_rmsprop(
       max_lr_snapshot: Has no effect. It is in `optimizer.defaults`.
       differentiable: Has no effect. `load_state_dict` adds it there.
       weight_decay_mask: As for `rmsprop`.
-      storage: As for `rmsprop`. With 8 bits, steps can be twice too long while v falls from 1.
+      storage: As for `rmsprop`. With 8 bits, steps can be far too long while v falls from 1.
 
     Returns:
       A gradient transformation.
