@@ -26,6 +26,7 @@ from optax_rms._optimizers.rprop.options import Options
 
 # Up to this many parameters, matrix Rprop is the default and the check takes the whole Hessian.
 MATRIX_SIZE = 512
+_TOLERANCE = 2.0**-39  # or 8 roundings of the loss, where that is more
 
 
 class Progress(NamedTuple):
@@ -73,25 +74,22 @@ def _result(program: Program, is_matrix: bool, progress: Progress | None, inputs
     def problem_of(given: _Vectors) -> tuple[Problem, Array]:
         (data, params, options, _, _, tolerance), start, box = given
         sizes = first_step_sizes(options.sizes.learning_rate, params)
+        share = _TOLERANCE if tolerance is None else tolerance
         problem = Problem(
             loss=lambda w: program(data, unflatten(w, params))[0].astype(dtype),
             start=start,
             units=jnp.where(start == 0, 100 * sizes, jnp.abs(start)),
             box=box,
             eps=eps,
-            tolerance=jnp.maximum(2.0**-39 if tolerance is None else tolerance, 8 * eps).astype(
-                dtype
-            ),
+            tolerance=jnp.maximum(share, 8 * eps).astype(dtype),
             has_hessian=has_hessian,
         )
         return problem, sizes
 
     @jax.custom_jvp
     def solve(given: _Vectors) -> loop.Outcome:
-        (problem, steps), (_, params, options, state, max_steps, _) = (
-            problem_of(given),
-            given.inputs,
-        )
+        _, params, options, state, max_steps, _ = given.inputs
+        problem, steps = problem_of(given)
         if state is not None:
             steps = rules.resumed_steps(state, is_matrix, problem)
         return loop.fit(
@@ -117,16 +115,16 @@ def _result(program: Program, is_matrix: bool, progress: Progress | None, inputs
         box_dots = None
         if _nonzero(dot.box):
             box_dots = [0 * given.start if isinstance(x, SymbolicZero) else x for x in dot.box]
-        picked = ([arrays[index] for index in changed] for arrays in (data, dot.inputs.data))
+        arrays, array_dots = ([x[index] for index in changed] for x in (data, dot.inputs.data))
         weights_dot, value_dot = derivatives.tangents(
-            problem_of(given)[0], loss, outcome, next(picked), next(picked), box_dots
+            problem_of(given)[0], loss, outcome, arrays, array_dots, box_dots
         )
-        # A minimum does not depend on the start or the options. Any other end does, unknowably.
+        # A minimum does not depend on the start or the options, but any other end does. Adding 0
+        # times their changes lets the NaN for such an end reach them in reverse mode too.
         nothing = sum((0 * x).sum().real.astype(dtype) for x in _nonzero(dot))
         is_known, one = outcome.is_regular & (has_hessian or is_dense), jnp.ones((), dtype)
-        return outcome, jax.tree.map(
-            partial(zero_from_primal, symbolic_zeros=True), outcome
-        )._replace(
+        zeros = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), outcome)
+        return outcome, zeros._replace(
             weights=(weights_dot + nothing) * nan_where(~is_known, one),
             value=(value_dot + nothing) * nan_where(outcome.status != "converged", one),
         )

@@ -141,6 +141,8 @@ def test_a_retreat_ends_at_the_good_point_exactly(make, dtype):
 def test_with_nowhere_to_go_back_to_the_failure_shows(make):
     tx = make(1.0, retreat=True)
     assert np.isnan(tx.update(np.nan, tx.init(5.0), 5.0)[0])
+    _, state = tx.update([0.0, 1.0], tx.init([5.0, 5.0]), [5.0, 5.0])
+    assert np.isnan(tx.update([np.nan, None], state, [5.0, 4.0])[0][0])
     # One bad micro-batch stays in the mean of `MultiSteps` for good.
     grads = np.float32([1, 1, np.nan] + [1] * 99)
     assert np.isnan(scan(optax.MultiSteps(tx, 2), 5.0, grads)[0][-1])

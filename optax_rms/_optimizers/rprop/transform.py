@@ -10,7 +10,7 @@ from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
 from optax_rms._base.numerics import clamp_setting, real_scalar, working_dtype
-from optax_rms._base.trees import all_of, broadcast_prefix
+from optax_rms._base.trees import all_of, broadcast_prefix, has_none
 from optax_rms._base.types import Scalar, Transformation, Tree
 from optax_rms._base.vectors import common_dtype
 from optax_rms._engine import checks, creation
@@ -215,6 +215,9 @@ def build(options: Options) -> Transformation:
                 "Call update(grads, state, params, value=loss)."
             )
         weights = bounds.weights_for(updates, params, options.bounds, options.retreat)
+        if options.retreat and has_none(updates):  # a weight that is skipped cannot go back
+            weight_at = dict(jax.tree.leaves_with_path(weights))
+            weights = jax.tree.map_with_path(weight_at.get, state.origins)
         value = scalar(value, reads_value)
         return update_skipping_none(
             lambda grads, weights: _update(options, grads, state, weights, value),
