@@ -162,7 +162,7 @@ def assert_is_a_refusal(library, error):
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_storage = pytest.mark.parametrize("storage", STORAGES)
 each_rprop_storage = pytest.mark.parametrize("storage", STORAGES[:2])
-versioned = pytest.mark.versioned
+versioned, slow = pytest.mark.versioned, pytest.mark.slow
 
 
 def walk(tx, start, gradient, length):

@@ -7,8 +7,7 @@ from functools import partial
 import jax
 import numpy as np
 import optax
-import pytest
-from support import tree
+from support import slow, tree
 
 from optax_rms import rmsprop
 from optax_rms.interop import convert_state
@@ -88,7 +87,7 @@ def attempt(seed):
     return "right" if np.allclose(actual, expected, rtol=1e-4, atol=1e-6) else "wrong", is_ordinary
 
 
-@pytest.mark.slow
+@slow
 def test_a_conversion_takes_the_next_steps_or_says_what_to_pass():
     outcomes = {seed: attempt(seed) for seed in range(CASES)}
     counts = Counter(outcomes.values())

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, noise, versioned
+from support import assert_close, noise, slow, versioned
 
 from optax_rms import minimize
 
-each_mode = pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
+each_mode = pytest.mark.parametrize(
+    "derivative", [pytest.param(jax.jacfwd, marks=slow), jax.jacrev]
+)
 A, Y = np.float64(noise(12, 3)), np.float64(noise(12, seed=1))
 
 
@@ -66,6 +68,7 @@ def test_they_are_nan_where_the_fit_did_not_converge(derivative):
         assert_close(slope[1], np.array(expected), atol=2e-3)
 
 
+@slow
 def test_an_unused_weight_has_a_derivative_of_zero_and_a_flat_minimum_has_none():
     def slope(fun):
         return jax.jacrev(lambda a: minimize(fun, jnp.zeros(2), a).params)(0.0)

@@ -9,6 +9,7 @@ from support import (
     VARIANTS,
     assert_close,
     noise,
+    slow,
 )
 
 from optax_rms import minimize, read_state, rprop, step_sizes
@@ -47,7 +48,9 @@ def test_it_returns_the_best_point_that_it_saw():
     assert float(result.value) == pytest.approx(seen[0], rel=1e-4)
 
 
-@pytest.mark.parametrize(("first", "then"), [(None, None), ("irprop+", None), (None, "irprop+")])
+@pytest.mark.parametrize(
+    ("first", "then"), [(None, None), ("irprop+", None), pytest.param(None, "irprop+", marks=slow)]
+)
 def test_a_fit_goes_on_from_its_state(first, then):
     def fun(w):
         return (w - 1e3) ** 2
@@ -70,7 +73,9 @@ def test_a_state_of_other_parameters_is_refused():
 
 
 @pytest.mark.parametrize(
-    "options", [*({"variant": v} for v in VARIANTS), {"storage": "16bit"}], ids=str
+    "options",
+    [*(pytest.param({"variant": v}, marks=slow) for v in VARIANTS), {"storage": "16bit"}],
+    ids=str,
 )
 def test_it_takes_rprop_s_settings(options):
     fun, start, _ = CLASSICS["booth"]

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from jax.scipy.special import xlogy
 from problems import X, Y, absolute_deviations, rosenbrock
-from support import assert_close, noise, versioned
+from support import assert_close, noise, slow, versioned
 
 from optax_rms import minimize
 
 
-@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.fixture(params=["float32", pytest.param("float64", marks=slow)])
 def each_precision(request):
     with jax.enable_x64(request.param == "float64"):
         yield request.param
@@ -19,6 +19,12 @@ def each_precision(request):
 
 T, DAYS = np.linspace(0, 4, 40), np.arange(100)
 WAVELENGTHS = np.linspace(650, 663, 60)
+
+
+def each_name(table, quick):
+    """Every case compiles a fit, so only some are in `make test`."""
+    names = [pytest.param(name, marks=[slow] * (name not in quick)) for name in table]
+    return pytest.mark.parametrize("name", names)
 
 
 def squares(model, data):
@@ -67,7 +73,20 @@ MINIMA = {
 }
 
 
-@pytest.mark.parametrize("name", MINIMA)
+@each_name(
+    MINIMA,
+    [
+        "far, in tiny steps",
+        "tiny units",
+        "huge units",
+        "a fast decay",
+        "a narrow peak",
+        "the start, on a bound",
+        "no gradient on a bound",
+        "no gradient where fixed",
+        "zero",
+    ],
+)
 def test_it_finds_a_minimum_and_says_so(name, each_precision):
     fun, start, options, least = MINIMA[name]
     result = minimize(fun, start, **options)
@@ -88,7 +107,7 @@ SADDLES = {
 }
 
 
-@pytest.mark.parametrize("name", SADDLES)
+@each_name(SADDLES, ["twins", "a curve of minima"])
 def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision):
     fun, start, least = SADDLES[name]
     least = np.linalg.lstsq(T[:, None], T**2)[1][0] / len(T) if least is None else least
@@ -100,7 +119,7 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision)
     ("fun", "start", "options", "status"),
     [
         (lambda w: w, 0, {}, "unbounded"),
-        (lambda w: -jnp.log(w), 1, {}, "unbounded"),
+        pytest.param(lambda w: -jnp.log(w), 1, {}, "unbounded", marks=slow),
         (lambda w: -jnp.exp(w), 1, {}, "unbounded"),
         (jnp.log, -1, {}, "non-finite start"),
         (jnp.sqrt, 0, {}, "non-finite start"),
@@ -109,7 +128,7 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision)
         (lambda w: 1 + jnp.exp(-w), 1, {}, "stalled"),
         (squares(lambda c, b: b + peak(3, c, 1), PEAK), [900, 0], {}, "stalled"),
         (lambda w: 1 + jnp.abs(w[0] - 0.3) + (w[1] - 2) ** 2, [1, 1], {}, "stalled at a kink"),
-        (absolute_deviations, np.zeros(10), {}, "stalled at a kink"),
+        pytest.param(absolute_deviations, np.zeros(10), {}, "stalled at a kink", marks=slow),
     ],
 )
 def test_each_other_way_to_end(fun, start, options, status):
@@ -138,6 +157,7 @@ def test_a_line_against_dates(first_day, variant, each_precision):
     )
 
 
+@slow
 def test_going_on_from_a_state_makes_no_false_claim():
     t = np.linspace(0, 1.15, 24)
     y = np.round(0.0951 * np.exp(-t) + 0.8607 * np.exp(-3 * t) + 1.5576 * np.exp(-5 * t), 4)
@@ -199,7 +219,7 @@ TARGETS, STIFFNESS = noise(LARGE), np.logspace(-3, 3, LARGE)
 @pytest.mark.parametrize(
     ("rest", "least"),
     [
-        (lambda a, b: a**2 + b**2, 0),
+        pytest.param(lambda a, b: a**2 + b**2, 0, marks=slow),
         (lambda a, b: (a * b - 1) ** 2 + 1e-2 * (a - b) ** 2, 0),  # it starts on a saddle
         (lambda a, b: (a + b - 1) ** 2 + 1e-3 * (a - b - 50) ** 2, 0),  # a valley
         (lambda a, b: jnp.exp(-a) + b**2, None),
