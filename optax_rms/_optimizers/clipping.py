@@ -23,7 +23,7 @@ from optax_rms._base.trees import has_none
 from optax_rms._base.types import Scalar, Transformation, Tree
 from optax_rms._engine.leaf import compiled
 
-_LARGE = 2**16
+_LARGE = 2**16  # elements in a leaf
 
 
 @compiled(static=1)
@@ -36,7 +36,9 @@ def _scale_for(dtype: jnp.dtype, max_norm: Scalar) -> tuple[Array, Array]:
     info, limit = jnp.finfo(dtype), at_least(real_scalar(max_norm, dtype), 0)
     least = 2.0 ** (info.minexp + 16)  # for a limit that is huge, infinite or 0
     scale = 2.0 ** (5 * info.minexp // 16) / jnp.where(limit > 0, lax.stop_gradient(limit), jnp.inf)
-    return (scale := at_least(scale, least)), limit * scale
+    # If XLA saw a constant, it could square the gradients first and multiply afterwards.
+    scale = lax.optimization_barrier(at_least(scale, least))
+    return scale, limit * scale
 
 
 @compiled()

@@ -224,9 +224,10 @@ def _partition(parts: Tree, label_at: Mapping[Place, str]) -> Transformation:
     partition: Tree = optax.partition(parts, _by_place(label_at))
 
     def update(updates: Tree, state: Tree, params: Tree = None, **extra_args: Any) -> Tree:
+        shapes = [buffers.shapes(stage) for stage in our_stages(state.inner_states["group0"])]
         given, wanted = (
             {place_of(path): leaf for path, leaf in by_path(tree).items()}
-            for tree in (updates, buffers.shapes(our_stages(state.inner_states["group0"])[0]))
+            for tree in (updates, shapes[0] if shapes else ())
         )
         if missing := missing_and_extra(given, {p: 0 for p in wanted if p in label_at})[0]:
             raise ValueError(

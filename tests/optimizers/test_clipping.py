@@ -100,3 +100,11 @@ def test_derivatives_at_the_ends_of_the_range(derivative, scale, max_norm):
     unit = np.float32([0.6, 0.8])
     slopes = derivative(clipped, (0, 1))(np.float32(scale) * unit, max_norm)
     assert_close(slopes, (max_norm / scale * (np.eye(2) - np.outer(unit, unit)), unit), atol=0)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (4, 40), (2**16,)])
+@pytest.mark.parametrize(("size", "max_norm"), [(1e20, 1.0), (1e30, 1e25), (1e-25, 1e-30)])
+def test_a_limit_that_the_compiler_can_see(shape, size, max_norm):
+    grads = np.full((2, *shape), size, np.float32)
+    actual = jax.jit(lambda rows: jax.lax.map(lambda g: clipped(g, max_norm), rows))(grads)
+    assert np.linalg.norm(np.float64(actual[0])) == pytest.approx(max_norm, rel=1e-4, abs=0)
