@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import KeyPath
 
 from optax_rms._base.types import Tree
 from optax_rms._engine import checks
@@ -16,6 +17,7 @@ def update_skipping_none(
     grads: Tree,
     state: Tree,
     buffer: Tree,
+    params: Tree = None,
     weights: Tree = None,
 ) -> tuple[Tree, Tree]:
     """Calls `update(grads, weights)`, which gives the updates and the next state.
@@ -28,6 +30,7 @@ def update_skipping_none(
       grads: The gradients.
       state: The state before the update.
       buffer: Any one of its buffers, which shows the parameters.
+      params: What `update` was given as those, if anything. They show a skipped leaf's dtype.
       weights: From `checks.weights_for`, if the rule reads them.
     """
     like = codes_of(buffer)
@@ -37,27 +40,15 @@ def update_skipping_none(
         return update(grads, weights)
     checks.assert_same_leaves("The gradients", grads, like, may_skip=True)
     templates = dict(jax.tree.leaves_with_path(like))
-
-    def filled(tree: Tree) -> Tree:
-        found = dict(jax.tree.leaves_with_path(tree))
-        dtype = min(map(jnp.result_type, found.values()), key=lambda dtype: dtype.itemsize)
-
-        def zeros(old: Array) -> Array:
-            is_wide = old.dtype.kind == "c" or old.dtype.itemsize > 4 or dtype.itemsize > 4
-            return jnp.zeros_like(
-                old, (old.dtype if old.dtype.kind in "cf" else "f4") if is_wide else dtype
-            )
-
-        def strong(leaf: Array) -> Array:  # or each pattern of weak types would be a program too
-            is_weak = getattr(leaf, "weak_type", True)
-            return jnp.asarray(leaf, jnp.result_type(leaf)) if is_weak else leaf
-
-        leaves = [
-            strong(found[path]) if path in found else zeros(old) for path, old in templates.items()
-        ]
-        return jax.tree.unflatten(structure, leaves)
-
-    updates, after = update(filled(grads), None if weights is None else filled(weights))
+    param_at = dict(jax.tree.leaves_with_path(params))
+    updates, after = update(
+        *(
+            jax.tree.unflatten(structure, _filled(tree, templates, param_at))
+            if tree is not None
+            else None
+            for tree in (grads, weights)
+        )
+    )
     grad_at = dict(jax.tree.leaves_with_path(grads))
     is_given = [path in grad_at for path in templates]
 
@@ -75,3 +66,25 @@ def update_skipping_none(
         jax.tree.unflatten(jax.tree.structure(grads), [update_at[path] for path in grad_at]),
         jax.tree.map(restored, after, state, is_leaf=is_buffer),
     )
+
+
+def _filled(
+    tree: Tree, templates: dict[KeyPath, Array], param_at: dict[KeyPath, Array]
+) -> list[Array]:
+    """A leaf for each template. A dtype that changed between steps would recompile."""
+    found = dict(jax.tree.leaves_with_path(tree))
+    dtypes = {path: jnp.result_type(leaf) for path, leaf in found.items()}
+    follows_params = all(p in param_at and jnp.result_type(param_at[p]) == dtypes[p] for p in found)
+    narrowest = min(dtypes.values(), key=lambda dtype: dtype.itemsize)
+
+    def leaf_at(path: KeyPath, old: Array) -> Array:
+        if path in found:
+            is_weak = getattr(found[path], "weak_type", True)
+            return jnp.asarray(found[path], dtypes[path]) if is_weak else found[path]
+        if follows_params and path in param_at:
+            return jnp.zeros_like(old, jnp.result_type(param_at[path]))
+        working = old.dtype if old.dtype.kind in "cf" else jnp.dtype(jnp.float32)
+        is_half = working == jnp.float32 and narrowest.itemsize < 4
+        return jnp.zeros_like(old, narrowest if is_half else working)
+
+    return [leaf_at(path, old) for path, old in templates.items()]

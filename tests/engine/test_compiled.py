@@ -167,10 +167,13 @@ def test_a_guarded_buffer_is_stored_whole():
     | {"clip": clip_by_global_norm, "compensated": lambda _: compensate_rounding()}
 )
 def test_an_eager_update_compiles_nothing_for_a_new_pattern_of_none(make):
-    tx, params = make(0.1), [jnp.full(3, index - 2.5, jnp.bfloat16) for index in range(6)]
+    tx, params = (
+        make(0.1),
+        [jnp.full(3, index - 2.5, "f4" if index % 3 == 2 else jnp.bfloat16) for index in range(6)],
+    )
     state = tx.init(params)
     with compilations() as events:
-        for skipped in ({0}, {1, 4}, {2}, {0, 3, 5}, {5}):
+        for skipped in ({0}, {1, 5}, {2}, {0, 3, 5}, {4}):
             if skipped == {2}:
                 events.clear()
             grads = [None if index in skipped else g for index, g in enumerate(params)]

@@ -100,7 +100,7 @@ def compensate_rounding() -> Transformation:
                 halves,
                 state,
                 state.residual,
-                weights,
+                weights=weights,
             )
         else:
             moves, new = _update(halves, state, weights)

@@ -25,7 +25,7 @@ def _first_stage(tx: Transformation) -> Transformation:
         updates: Tree, state: Tree, params: Tree = None, **extra_args: object
     ) -> tuple[Tree, Tree]:
         stages: Tree = state, optax.EmptyState(), optax.EmptyState()
-        updates, stages = tx.update(updates, stages)
+        updates, stages = tx.update(updates, stages, params)
         return updates, stages[0]
 
     def init(params: Tree) -> Tree:

@@ -231,6 +231,7 @@ def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Tr
             updates,
             state,
             state[0][-1],
+            params,
             weights,
         )
 

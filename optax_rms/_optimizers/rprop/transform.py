@@ -224,6 +224,7 @@ def build(options: Options) -> Transformation:
             updates,
             state,
             state.step_sizes,
+            params,
             weights,
         )
 

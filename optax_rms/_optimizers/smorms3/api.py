@@ -88,7 +88,7 @@ def smorms3(learning_rate: Rate, eps: Scalar = 1e-16) -> Transformation:
         checks.assert_stages(state, [Smorms3State, schedule.state_kind(learning_rate)])
         rate = schedule.current(learning_rate, state[1])
         return update_skipping_none(
-            lambda grads, _: _update(grads, state, rate, eps), updates, state, state[0].mean
+            lambda grads, _: _update(grads, state, rate, eps), updates, state, state[0].mean, params
         )
 
     return Transformation(init, update)
