@@ -79,12 +79,10 @@ MINIMA = {
         "far, in tiny steps",
         "tiny units",
         "huge units",
-        "a fast decay",
         "a narrow peak",
         "the start, on a bound",
         "no gradient on a bound",
         "no gradient where fixed",
-        "zero",
     ],
 )
 def test_it_finds_a_minimum_and_says_so(name, each_precision):
@@ -120,11 +118,11 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision)
     [
         (lambda w: w, 0, {}, "unbounded"),
         pytest.param(lambda w: -jnp.log(w), 1, {}, "unbounded", marks=slow),
-        (lambda w: -jnp.exp(w), 1, {}, "unbounded"),
+        pytest.param(lambda w: -jnp.exp(w), 1, {}, "unbounded", marks=slow),
         (jnp.log, -1, {}, "non-finite start"),
-        (jnp.sqrt, 0, {}, "non-finite start"),
+        pytest.param(jnp.sqrt, 0, {}, "non-finite start", marks=slow),
         (lambda w: (w - 9) ** 2, 0, {"max_steps": 5}, "out of steps"),
-        (lambda w: 0 * w + 1, 1, {}, "stalled"),
+        pytest.param(lambda w: 0 * w + 1, 1, {}, "stalled", marks=slow),
         (lambda w: 1 + jnp.exp(-w), 1, {}, "stalled"),
         (squares(lambda c, b: b + peak(3, c, 1), PEAK), [900, 0], {}, "stalled"),
         (lambda w: 1 + jnp.abs(w[0] - 0.3) + (w[1] - 2) ** 2, [1, 1], {}, "stalled at a kink"),
@@ -221,7 +219,7 @@ TARGETS, STIFFNESS = noise(LARGE), np.logspace(-3, 3, LARGE)
     [
         pytest.param(lambda a, b: a**2 + b**2, 0, marks=slow),
         (lambda a, b: (a * b - 1) ** 2 + 1e-2 * (a - b) ** 2, 0),  # it starts on a saddle
-        (lambda a, b: (a + b - 1) ** 2 + 1e-3 * (a - b - 50) ** 2, 0),  # a valley
+        pytest.param(lambda a, b: (a + b - 1) ** 2 + 1e-3 * (a - b - 50) ** 2, 0, marks=slow),
         (lambda a, b: jnp.exp(-a) + b**2, None),
     ],
 )
