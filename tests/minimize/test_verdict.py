@@ -174,6 +174,13 @@ def test_going_on_from_a_state_makes_no_false_claim():
     assert result.value < 1.1 * least
 
 
+def test_a_gain_too_small_for_the_probes_still_counts():
+    def fit(start):
+        return minimize(lambda w: 1 + (w - 1) ** 2, start, max_steps=1)
+
+    assert fit(1.004).status == "out of steps" and fit(1.0004).converged
+
+
 def first_derivative_only(fun):
     """`fun` as a solver outside JAX would give it."""
 
