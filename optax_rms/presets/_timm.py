@@ -78,7 +78,7 @@ def timm_rmsprop(
         refuse(
             "caution",
             caution,
-            "chain after this preset an optax.GradientTransformationExtraArgs that is given the "
-            "gradients, zeroes each uphill update and rescales the rest",
+            "in each leaf multiply the update u by m / max(mean(m), 1e-3), where m is u * g < 0. "
+            "Here g includes any coupled weight decay, and decoupled decay is applied afterwards",
         )
     return build(options, rate("lr", lr), weight_decay_mask)

@@ -151,6 +151,19 @@ def test_timm_s_corrected_decay():
     assert_close(our_steps(ours, START, GRADS)[0], torch_steps(theirs, START, GRADS), atol=1e-6)
 
 
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_timm_s_caution(decoupled):
+    options = {"lr": 0.1, "momentum": 0.9}
+    tx, w = presets.timm_rmsprop(weight_decay=0.0 if decoupled else 0.5, **options), START
+    state = tx.init(w)
+    for g in GRADS:
+        u, state = tx.update(g, state, w)
+        m = u * (g if decoupled else g + 0.5 * w) < 0
+        w = w + u * m / max(m.mean(), 1e-3) - decoupled * 0.1 * 0.5 * w
+    options |= {"caution": True, "weight_decay": 0.5, "decoupled_decay": decoupled}
+    assert_close(w, torch_steps(torch_optimizer("RMSpropTF", **options), START, GRADS), atol=1e-5)
+
+
 @pytest.mark.parametrize("hook", ["register_step_pre_hook", "register_step_post_hook"])
 def test_a_hook_is_refused_until_the_rule_is_named(hook):
     optimizer = torch_optimizer()

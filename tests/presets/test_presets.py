@@ -87,7 +87,11 @@ def test_no_buffer_is_kept_for_nothing(name):
         (presets.keras_rmsprop, {"rho": 2}, "rho must be"),
         (presets.legacy_keras_rmsprop, {"clipnorm": 1, "global_clipnorm": 1}, "Keep one"),
         (presets.legacy_keras_rmsprop, {"clipvalue": 0}, "clipvalue must be"),
-        (presets.timm_rmsprop, {"caution": True, "momentum": 0.9}, "caution=True.*chain"),
+        (
+            presets.timm_rmsprop,
+            {"caution": True, "momentum": 0.9},
+            "caution=True.*multiply the update",
+        ),
         (
             presets.timm_rmsprop,
             {"corrected_weight_decay": True, "decoupled_decay": True, "weight_decay": 0.1},
