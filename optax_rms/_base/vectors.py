@@ -36,8 +36,8 @@ def flatten(tree: Tree, dtype: DTypeLike, leading: tuple[int, ...] = ()) -> Arra
     return jnp.concatenate([*map(flat, jax.tree.leaves(tree))] or [jnp.zeros(0, dtype)])
 
 
-def unflatten(vector: Array, like: Tree, dtype: DTypeLike | None = None) -> Tree:
-    """The inverse of `flatten`, with the shapes, sharding and by default dtypes of `like`.
+def unflatten(vector: Array, like: Tree) -> Tree:
+    """The inverse of `flatten`, with the shapes, sharding and dtypes of `like`.
 
     `vector` may have leading axes, which each leaf then has too.
     """
@@ -48,7 +48,7 @@ def unflatten(vector: Array, like: Tree, dtype: DTypeLike | None = None) -> Tree
         piece = vector[..., end - kind.size : end].reshape(vector.shape[:-1] + kind.shape)
         if any(kind.sharding.spec) and vector.ndim == 1:
             piece = jax.sharding.reshard(piece, kind.sharding)
-        return piece.astype(dtype or kind.dtype)
+        return piece.astype(kind.dtype)
 
     return jax.tree.unflatten(structure, list(map(part, accumulate(map(np.size, leaves)), leaves)))
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.tree_util import keystr
 
@@ -134,7 +135,7 @@ def minimize(
 def _is_matrix(variant: str | None, limits: dict[str, object], start: Tree) -> bool:
     named = {name: value for name, value in limits.items() if value is not None}
     if variant is None:
-        return not named and sum(map(np.size, jax.tree.leaves(start))) <= MATRIX_SIZE
+        return not named and optax.tree.size(start) <= MATRIX_SIZE
     check_choice("variant", variant, ("matrix", *get_args(Variant)))
     if variant == "matrix":
         if named:

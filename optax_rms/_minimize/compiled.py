@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.tree_util import KeyPath
@@ -69,7 +70,7 @@ def _result(program: Program, is_matrix: bool, progress: Progress | None, inputs
     dtype = common_dtype(like)
     value, aux = jax.eval_shape(program, inputs.data, like)
     eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves((value, like)))
-    is_dense = is_matrix or sum(map(np.size, jax.tree.leaves(like))) <= MATRIX_SIZE
+    is_dense = is_matrix or optax.tree.size(like) <= MATRIX_SIZE
 
     def problem_of(given: _Vectors) -> tuple[Problem, Array]:
         (data, params, options, _, _, tolerance), start, box = given

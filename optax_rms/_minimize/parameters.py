@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
@@ -39,7 +40,7 @@ def split(params: Tree) -> tuple[Tree, Others]:
         _as_float(path, leaf) if is_fitted else None
         for (path, leaf), is_fitted in zip(found, _are_fitted(params, True), strict=True)
     ]
-    if not sum(np.size(leaf) for leaf in floats if leaf is not None):
+    if not optax.tree.size(floats):
         raise ValueError(f"params has no numbers to fit: it is {params!r}. Start with floats.")
     others = {index: found[index][1] for index, leaf in enumerate(floats) if leaf is None}
     return jax.tree.unflatten(structure, floats), Others(structure, others)

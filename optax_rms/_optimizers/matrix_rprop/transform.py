@@ -43,9 +43,14 @@ class Options:
         bounds.check(self.bounds)
 
 
+def _size(tree: Tree) -> int:
+    """Unlike `optax.tree.size`, this takes leaves that are mere shapes."""
+    return sum(map(np.size, jax.tree.leaves(tree)))
+
+
 def check_size(params: Tree) -> int:
     """The number of parameters, unless their matrix would be too large."""
-    size = sum(map(np.size, jax.tree.leaves(params)))
+    size = _size(params)
     if size > MOST_PARAMETERS:
         raise ValueError(
             f"params has {size:,} numbers, but matrix Rprop keeps a matrix of that size squared, "
@@ -78,9 +83,8 @@ def _init(options: Options, params: Tree) -> Tree:
         lambda w, zeros: zeros if isinstance(w, jax.ShapeDtypeStruct) else w, params, gradients
     )
     sizes = first_step_sizes(options.learning_rate, weights)
-    matrix = (
-        jnp.diag(sizes) if size else jnp.zeros((1, 1), sizes.dtype)
-    )  # Orbax saves no empty array
+    # Orbax saves no empty array.
+    matrix = jnp.diag(sizes) if size else jnp.zeros((1, 1), sizes.dtype)
     if not options.retreat:
         return MatrixState(None, None, matrix, gradients)
     origins = creation.constant(WHOLE, "origins", params, 0)
@@ -94,7 +98,7 @@ def _assert_state(options: Options, state: MatrixState) -> Tree:
     checks.assert_state(fits, "State origins", state.origins, expected)
     names = ["last_gradients", *["origins"] * options.retreat]
     like = checks.assert_buffers(dict.fromkeys(names, WHOLE.layout), state._asdict())
-    size = max(sum(leaf.size for leaf in jax.tree.leaves(like)), 1)
+    size = max(_size(like), 1)
     checks.assert_array("step_matrix", state.step_matrix, (size, size), [common_dtype(like)])
     if state.has_origins is not None:
         checks.assert_array("has_origins", state.has_origins, (), [bool])

@@ -203,7 +203,7 @@ def param_map_of(
     slots: Mapping[str, Slot],
     model: Model,
 ) -> ParamMap:
-    """The param_map, unless `to_params` reads a tensor that might be a trained one's other name."""
+    """Where each tensor goes, unless `to_params` reads what may be a trained one's other name."""
     shapes = {name: _shape(x) for name, x in model.tensors.items() if _bare(name) not in slots}
     shapes |= {name: slot.shape or _shape(model.tensors.get(name)) for name, slot in slots.items()}
     frozen = {name: shape for name, shape in shapes.items() if name not in trained}
