@@ -7,7 +7,8 @@ its old place goes into this table and stays there.
 import sys
 from types import ModuleType
 
-from optax_rms._minimize.result import Result, Status
+from optax_rms._minimize.result import Result
+from optax_rms._minimize.status import Status
 from optax_rms._optimizers.compensation.api import CompensationState
 from optax_rms._optimizers.rmsprop.state import ScaleByVarianceState, VelocityState
 from optax_rms._optimizers.rprop.formulas import Shrink
@@ -34,6 +35,7 @@ _OLD_PATHS: dict[str, type] = {
     "_retired.RpropState": RpropState,
     "_retired.Steps16": Steps16,
     # Format 2.
+    "_minimize.result.Status": Status,
     "_result.Result": Result,
     "_result.Status": Status,
     "_rmsprop_step.ScaleByVarianceState": ScaleByVarianceState,

@@ -62,6 +62,15 @@ def nan_where(condition: Array, x: Array) -> Array:
     return x + lax.bitcast_convert_type(-condition.astype(jnp.int32), jnp.float32)
 
 
+@jax.custom_jvp
+def one_with_no_slope(x: Array) -> Array:
+    """1, with a derivative of NaN in `x`, as a factor for what would have a wrong one."""
+    return jnp.ones_like(x)
+
+
+one_with_no_slope.defjvp(lambda xs, dots: (one_with_no_slope(*xs), jnp.nan * dots[0]))
+
+
 def at_least(x: Array, low: ArrayLike) -> Array:
     """The greater of two numbers. Unlike `jnp.maximum`, it gives `x` all of the slope at a tie."""
     return jnp.where(x < low, low, x)

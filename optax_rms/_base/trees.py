@@ -50,11 +50,11 @@ def by_path(tree: Tree) -> dict[KeyPath, Tree]:
     return dict(jax.tree.leaves_with_path(tree, is_leaf=is_absent))
 
 
-def some(labels: Iterable[str], most: int = 8) -> str:
+def some(labels: Iterable[str], most: int = 8, separator: str = ", ") -> str:
     """The first few labels and the number of the rest, so that a message stays short."""
     listed = list(labels)
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return (", ".join(listed[:most]) or "none") + more
+    return (separator.join(listed[:most]) or "none") + more
 
 
 def missing_and_extra(given: Mapping[K, Tree], wanted: Mapping[K, Tree]) -> tuple[list[K], list[K]]:

@@ -17,7 +17,9 @@ from optax_rms._base.trees import has_none
 from optax_rms._base.types import Scalar, Tree
 from optax_rms._engine import checks
 from optax_rms._minimize import parameters, program
-from optax_rms._minimize.compiled import MATRIX_SIZE, Inputs, Progress, compiled_fit
+from optax_rms._minimize.fit import DENSE_SIZE, Inputs, Watcher, fit
+from optax_rms._minimize.loss import loss_of
+from optax_rms._minimize.rules import NEVER, Rule
 from optax_rms._minimize.result import Result
 from optax_rms._optimizers.bounds import of_each
 from optax_rms._optimizers.matrix_rprop import transform as matrix_rprop
@@ -122,20 +124,24 @@ def minimize(
     def loss(start: Tree) -> tuple[Array, Tree]:
         return _checked(fun(others.around(start), *args), has_aux)
 
-    progress = None
+    watcher = None
     if progress_every is not None or callback is not None:
-        progress = Progress(progress_every or 1, callback or _print_progress, others)
-    traced, data = program.trace(loss, start)
-    steps = min(max_steps, 2**31 - 1) if isinstance(max_steps, int | float) else max_steps
-    inputs = Inputs(data, start, options, state, steps, tolerance)
-    result = compiled_fit(traced, is_matrix, progress)(inputs)
+        watcher = Watcher(
+            progress_every or 1, _print_progress if callback is None else callback, others
+        )
+    steps = min(max_steps, NEVER) if isinstance(max_steps, int | float) else max_steps
+    inputs = Inputs(start, Rule(options, is_matrix), state, steps, tolerance)
+    # A GPU or a TPU rounds matrix products far more coarsely by default, and that is noise.
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+        traced, data = program.trace(loss, start)
+        result = fit(loss_of(traced), data, jax.tree.map(program.snapshot, inputs), watcher)
     return result._replace(params=others.around(result.params))
 
 
 def _is_matrix(variant: str | None, limits: dict[str, object], start: Tree) -> bool:
     named = {name: value for name, value in limits.items() if value is not None}
     if variant is None:
-        return not named and optax.tree.size(start) <= MATRIX_SIZE
+        return not named and optax.tree.size(start) <= DENSE_SIZE
     check_choice("variant", variant, ("matrix", *get_args(Variant)))
     if variant == "matrix":
         if named:

@@ -5,61 +5,112 @@ the change that the data, and the weights that move with their bounds, make to t
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_rms._base.types import Tree
-from optax_rms._minimize import curvature
-from optax_rms._minimize.loop import Outcome
-from optax_rms._minimize.problem import Problem, for_each
+from optax_rms._base.numerics import nan_where, one_with_no_slope
+from optax_rms._minimize import conjugate_gradients
+from optax_rms._minimize.loss import Loss
+from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, reach
+from optax_rms._minimize.problem import Box, Problem, Task
+from optax_rms._minimize.program import can_run
+from optax_rms._minimize.rounds import Outcome
 
 
 def tangents(
-    problem: Problem,
-    loss: Callable[[Array, list[Array]], Array],
-    outcome: Outcome,
+    loss: Loss,
     data: list[Array],
-    data_dots: list[Array],
-    box_dots: Tree,
+    task: Task,
+    outcome: Outcome,
+    data_dots: dict[int, Array],
+    box_dots: Box | None,
 ) -> tuple[Array, Array]:
-    """The changes in the weights and in the loss.
+    """The changes in the weights and in the loss. The first mean nothing unless it is regular.
 
     Args:
-      problem: The problem, with its true bounds.
-      loss: The loss as a function of the weights and of `data`.
+      loss: The loss.
+      data: Its data.
+      task: The fit's task.
       outcome: The fit.
-      data: The arrays that change.
-      data_dots: Their changes.
+      data_dots: The change in each of the arrays that change, by its place in `data`.
       box_dots: The changes in the bounds, or None if they do not change.
     """
-    inner, point = problem.just_inside(), lax.stop_gradient(outcome.inner)
-    is_free, survey = inner.is_free(point), lax.stop_gradient(outcome.survey)
+    fixed, still_data, still_task = lax.stop_gradient((outcome, data, task))
+    near = Neighbourhood(Problem(loss, still_data, still_task), fixed.checked)
+    model, is_exact, is_curved, _, distances = fixed.tested
     # It is the inner point in value, and moves as the answer does, for derivatives of higher order.
-    moving = point.weights + (outcome.weights - lax.stop_gradient(outcome.weights))
-    at, held_dots = inner.for_derivatives(moving), jnp.zeros_like(point.weights)
+    moving, held_dots = fixed.inner + (outcome.weights - fixed.weights), 0 * fixed.weights
     if box_dots is not None:
-        is_low = jax.grad(loss)(at, data) > 0
-        held_dots = jnp.where(is_free, 0, jnp.where(is_low, box_dots[0], box_dots[1]))
+        is_low = loss.evaluate(still_data, fixed.inner)[1:] > 0
+        held_dots = jnp.where(near.is_free, 0, jnp.where(is_low, *box_dots))
 
-    def change(weights: Array) -> Array:
-        """In reverse mode, which is all that a `custom_vjp` has."""
-        weights_bar, data_bars = jax.grad(loss, (0, 1))(weights, data)
-        total = sum((bar * dot).sum().real for bar, dot in zip(data_bars, data_dots, strict=True))
-        if box_dots is not None:
-            total += (jnp.where(is_free, 0, weights_bar) * held_dots).sum()
-        return jnp.asarray(total, weights.dtype)
+    def slopes(data: list[Array], weights: Array) -> list[Array]:
+        """In all that changes. They are in reverse mode, which is all that a `custom_vjp` has."""
 
-    if problem.has_hessian:
-        pushes = jax.grad(change)(at)
-        free_dots = lax.custom_linear_solve(
-            inner.hessian_at(moving, is_free),
-            jnp.where(is_free, -pushes, 0),
-            lambda times, target: curvature.solve(times, survey, target, problem.eps),
-            symmetric=True,
+        def value(changing: list[Array], weights: Array) -> Array:
+            new = dict(zip(data_dots, changing, strict=True))
+            return loss([new.get(index, array) for index, array in enumerate(data)], weights)
+
+        in_data, in_weights = jax.grad(value, (0, 1))([data[i] for i in data_dots], weights)
+        return in_data + [jnp.where(near.is_free, 0, in_weights)] * (box_dots is not None)
+
+    def change(data: list[Array], weights: Array) -> Array:
+        pairs = zip(slopes(data, weights), [*data_dots.values(), held_dots], strict=False)
+        return jnp.asarray(sum((slope * dot).sum().real for slope, dot in pairs), weights.dtype)
+
+    def exactly() -> Array:
+        def times(vector: Array) -> Array:
+            product = loss.hessian_times(data, moving, near.is_free * near.scale * vector)
+            return jnp.where(near.is_free, near.scale * product, 0)
+
+        def solve(times: Callable[[Array], Array], target: Array) -> Array:
+            if fixed.inverse_root is not None:
+                return -model.newton_step(target, is_curved)
+            return _solve_large(times, model.roots, target, loss.eps)
+
+        pushes = jnp.where(near.is_free, near.scale * jax.grad(change, 1)(data, moving), 0)
+        return lax.custom_linear_solve(times, -pushes, solve, symmetric=True)
+
+    def from_differences() -> Array:
+        if fixed.inverse_root is None:
+            return jnp.nan * change(still_data, fixed.inner) * near.scale
+        lengths = is_curved * distances
+        ends, spans = near.straddling(lengths[:, None] * model.directions)
+        # Without the checkpoint, reverse mode would keep a copy of the data for each direction.
+        changes = lax.map(
+            jax.checkpoint(partial(change, still_data)), ends.reshape(-1, moving.size)
         )
+        pushes = jnp.subtract(*changes.reshape(2, -1)) * inverse(lengths * spans[:, 0])
+        dots = -(pushes * inverse(is_curved * model.curvatures)) @ model.directions
+        return dots * one_with_no_slope(outcome.value)
+
+    def can_be_trusted() -> Array:
+        """The check has confirmed the Hessian, but not yet the mixed second derivatives."""
+        move = (near.random(len(distances)) * is_curved * distances) @ model.directions
+        ends, span = near.straddling(move)
+        found = lax.map(partial(slopes, still_data), ends)
+        _, expected = jax.jvp(partial(slopes, still_data), (ends.mean(0),), (ends[0] - ends[1],))
+        return is_exact & jnp.stack([jnp.bool_(True), *map(agree, found, expected)]).all()
+
+    def agree(ends: Array, expected: Array) -> Array:
+        most = partial(jnp.max, initial=0)
+        allowed = 0.01 * most(abs(expected)) + 8 * loss.eps * most(abs(ends))
+        return most(abs(ends[0] - ends[1] - expected)) <= allowed
+
+    if loss.has_hessian and can_run(lambda: (can_be_trusted(), exactly())):
+        free_dots = lax.cond(can_be_trusted(), exactly, from_differences)
     else:
-        slopes = for_each(lambda way: inner.slope_along(change, at, way), survey.directions)
-        free_dots = -curvature.from_slopes(survey, slopes)
-    return free_dots + held_dots, change(at)
+        free_dots = from_differences()
+    return near.scale * free_dots + held_dots, change(data, moving)
+
+
+def _solve_large(times: Callable[[Array], Array], roots: Array, target: Array, eps: float) -> Array:
+    """H⁻¹·target over the curved directions, or NaN if conjugate gradients do not get there."""
+    times, target = conjugate_gradients.preconditioned(times, roots), inverse(roots) * target
+    factor = reach(target)
+    flat = conjugate_gradients.flat_part(times, factor * target, eps)
+    found = conjugate_gradients.solve(times, factor * target - flat.x, 10 * eps, eps)
+    return nan_where(~found.is_solved(eps), inverse(roots) * found.x / factor)

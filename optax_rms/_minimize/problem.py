@@ -1,16 +1,13 @@
-"""A loss as a function of one vector, with its bounds and its derivatives."""
+"""What is to be minimized: a loss with its data, its start and its bounds."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from optax_rms._base.vectors import largest
-from optax_rms._optimizers.bounds import is_pressed
-
-_AT_ONCE = 16  # more evaluations than this run one after another, to bound their memory
+from optax_rms._minimize.control import for_each, namespace
+from optax_rms._minimize.loss import Loss
 
 
 class Point(NamedTuple):
@@ -22,96 +19,69 @@ class Point(NamedTuple):
 
     @property
     def is_finite(self) -> Array:
-        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
+        xp = namespace(self.weights)
+        return xp.isfinite(self.value) & xp.isfinite(self.gradient).all()
+
+
+class Box(NamedTuple):
+    """The bounds of each weight."""
+
+    low: Array
+    high: Array
+
+    def clip(self, weights: Array) -> Array:
+        xp = namespace(weights)
+        return xp.minimum(xp.maximum(weights, self.low), self.high)
+
+    def just_inside(self, typical: Array, eps: float) -> "Box":
+        """Drawn in by a rounding error. x·log(x) and √x have a value at 0, but no gradient."""
+        gap = eps**2 * jnp.minimum(typical, self.high - self.low)
+        low = self.low + (gap + eps * jnp.abs(self.low))
+        high = self.high - (gap + eps * jnp.abs(self.high))
+        return Box(jnp.where(low < high, low, self.low), jnp.where(low < high, high, self.high))
+
+
+class Task(NamedTuple):
+    """What may change between the fits of one loss, besides its data.
+
+    Attributes:
+      start: The first weights.
+      typical: |start|, or 1 where that is 0. A weight's scale is |w| plus this.
+      bounds: The true bounds, which are the largest floats where there are none.
+      box: The bounds that the search keeps to, just inside those.
+      tolerance: The share of the loss that is too little to go on for.
+    """
+
+    start: Array
+    typical: Array
+    bounds: Box
+    box: Box
+    tolerance: Array
+    max_steps: Array
 
 
 class Problem(NamedTuple):
-    """What is to be minimized.
-
-    Attributes:
-      loss: From the weights to the loss.
-      start: The first weights.
-      units: What stands for each weight's size where that is near 0.
-      box: The lower and upper bounds, if there are any.
-      eps: The relative precision of the weights and the loss.
-      tolerance: The share of the loss that is too little to go on for.
-      has_hessian: Whether JAX can differentiate the gradient.
-    """
-
-    loss: Callable[[Array], Array]
-    start: Array
-    units: Array
-    box: tuple[Array, Array] | None
-    eps: float
-    tolerance: Array
-    has_hessian: bool
+    loss: Loss
+    data: list[Array]
+    task: Task
 
     def evaluate(self, weights: Array) -> Point:
-        value, gradient = jax.value_and_grad(self.loss)(weights)
-        if self.box is not None:  # equal bounds fix a weight, whatever its gradient is
-            gradient = jnp.where(self.box[0] >= self.box[1], 0, gradient)
-        return Point(weights, value, gradient)
+        """The loss at weights that are known to be finite and within the bounds."""
+        return self._point(weights, self.loss.evaluate(self.data, weights))
 
-    def clip(self, weights: Array) -> Array:
-        if self.box is None:
-            return weights
-        return jnp.clip(weights, *(jnp.broadcast_to(side, weights.shape) for side in self.box))
+    def evaluate_each(self, rows: Array, is_wanted: Array) -> Point:
+        """The loss at each row that is wanted and finite, within the bounds. Elsewhere it is NaN."""
+        xp, size = namespace(rows), rows.shape[-1]
+        is_wanted &= xp.isfinite(rows).all(-1)
+        # Under vmap, even a row that is not wanted is evaluated.
+        rows = self.task.box.clip(xp.where(is_wanted[..., None], rows, self.task.start))
+        evaluate = partial(self.loss.evaluate, self.data)
+        found = for_each(evaluate, rows.reshape(-1, size), is_wanted.reshape(-1), 1 + size)
+        point = self._point(rows, found.reshape(*is_wanted.shape, 1 + size))
+        return point._replace(value=xp.where(is_wanted, point.value, xp.nan))
 
-    def scale(self, weights: Array) -> Array:
-        return jnp.abs(weights) + self.units
-
-    def is_free(self, point: Point) -> Array:
-        """Whether no bound holds each weight."""
-        if self.box is None:
-            return jnp.ones(point.weights.shape, bool)
-        return ~is_pressed(point.gradient, point.weights, *self.box) & (self.box[0] < self.box[1])
-
-    def just_inside(self) -> "Problem":
-        """The problem with its bounds drawn in by a rounding error.
-
-        Many losses have a value on a bound but no gradient, as x·log(x) and √x do at 0.
-        """
-        if self.box is None:
-            return self
-        low, high = self.box
-        gap = self.eps**2 * jnp.minimum(self.units, high - low)
-        inner = low + (gap + self.eps * jnp.abs(low)), high - (gap + self.eps * jnp.abs(high))
-        has_room = inner[0] < inner[1]
-        return self._replace(
-            box=(jnp.where(has_room, inner[0], low), jnp.where(has_room, inner[1], high))
-        )
-
-    def for_derivatives(self, weights: Array) -> Array:
-        """`weights`, but just above 0 where they are fixed at 0, where a slope may be infinite."""
-        if self.box is None:
-            return weights
-        is_fixed_at_zero = (self.box[0] == 0) & (self.box[1] == 0)
-        return weights + jnp.where(is_fixed_at_zero, self.eps**2 * self.units, 0)
-
-    @property
-    def difference(self) -> float:
-        """The share of a weight's scale over which to take a finite difference."""
-        return self.eps**0.4
-
-    def slope_along(self, function: Callable[[Array], Array], at: Array, way: Array) -> Array:
-        """The derivative of `function` along `way`, by a central difference."""
-        step = self.difference / largest(way / self.scale(at))[0]
-        ahead, behind = jax.vmap(function)(jnp.stack([at + step * way, at - step * way]))
-        return (ahead - behind) / (2 * step)
-
-    def hessian_at(self, weights: Array, is_free: Array) -> Callable[[Array], Array]:
-        """The product of the free weights' Hessian with a vector."""
-        at = self.for_derivatives(weights)
-
-        def times(way: Array) -> Array:
-            way = jnp.where(is_free, way, 0)
-            if self.has_hessian:
-                return jnp.where(is_free, jax.jvp(jax.grad(self.loss), (at,), (way,))[1], 0)
-            return jnp.where(is_free, self.slope_along(jax.grad(self.loss), at, way), 0)
-
-        return times
-
-
-def for_each(function: Callable[[Array], Array], rows: Array) -> Array:
-    """`function` of each row."""
-    return jax.vmap(function)(rows) if len(rows) <= _AT_ONCE else lax.map(function, rows)
+    def _point(self, weights: Array, found: Array) -> Point:
+        xp, (low, high) = namespace(weights), self.task.box
+        found = xp.asarray(found)
+        # Equal bounds fix a weight, whatever its gradient is.
+        return Point(weights, found[..., 0], xp.where(low < high, found[..., 1:], 0))

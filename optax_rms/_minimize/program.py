@@ -14,28 +14,45 @@ from jax import Array
 from jax.extend import core
 
 from optax_rms._base.types import Tree
+from optax_rms._minimize.control import is_traced
 
 # A custom derivative's rule. It runs only when it is differentiated, so it shows in no program.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 _REVERSE_ONLY = "the forward derivative of a custom_vjp"  # JAX traces one, but cannot run it
+_NO_DERIVATIVE = ValueError, TypeError, RuntimeError  # from a callback, a loop or Equinox
 
 
 class Program:
-    """`program(data, params)` gives the loss and its aux."""
+    """`program(data, params)` gives the loss and its aux.
+
+    Attributes:
+      data: The shapes of the arrays that it reads.
+      params: Those of the parameters.
+      outputs: Those of the loss and its aux.
+      precision: That of the matrix products when it was traced, for its custom derivatives.
+    """
 
     def __init__(self, traced: Any, outputs: Tree, data: list[Array], params: Tree) -> None:
         self._traced = traced.replace(consts=[None] * len(data))  # a cache must not keep the data
-        self._outputs = jax.tree.structure(outputs)
+        self._are_refs = [isinstance(array, jax.Ref) for array in traced.consts]
+        self.data, self.params = jax.tree.map(_shape_of, (data, params))
+        self.outputs, self.precision = outputs, jax.config.jax_default_matmul_precision
         rules: list[str] = []
-        key = [_key(self._traced, rules), self._outputs]
-        self._shapes = jax.tree.map(_shape_of, (data, params))
+        key = [
+            _key(self._traced, rules),
+            *map(jax.tree.structure, (outputs, params)),
+            self.precision,
+        ]
         if rules:
-            key += [_key(derivative, []) for derivative in self._derivatives()]
+            key.append(self._derivatives([is_traced(array) for array in data]))
         self._key, self._hash = key, hash(tuple(key))
 
     def __call__(self, data: list[Array], params: Tree) -> tuple[Array, Tree]:
+        data = [
+            jax.new_ref(x) if is_ref else x for x, is_ref in zip(data, self._are_refs, strict=True)
+        ]
         leaves = core.jaxpr_as_fun(self._traced.replace(consts=data))(*jax.tree.leaves(params))
-        return jax.tree.unflatten(self._outputs, leaves)
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), leaves)
 
     def __hash__(self) -> int:
         return self._hash
@@ -43,31 +60,54 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
 
-    def has_hessian(self) -> bool:
-        """Whether JAX can differentiate the gradient in forward mode."""
-        _, *curvature = self._derivatives()
-        rules: list[str] = []
-        _key(curvature, rules)
-        return bool(curvature) and _REVERSE_ONLY not in rules
+    def _derivatives(self, may_change: list[bool]) -> Hashable:
+        """The gradient and its own derivative, in the parameters and in any data that are traced."""
 
-    def _derivatives(self) -> list[Any]:
-        """The traced gradient, and then its own derivative if JAX can take that."""
-        gradient = jax.grad(lambda params, data: self(data, params)[0])
+        def gradient(params: Tree, data: list[Array]) -> Tree:
+            def loss(params: Tree, changing: list[Array]) -> Array:
+                arrays = [
+                    old if new is None else new for new, old in zip(changing, data, strict=True)
+                ]
+                return self(arrays, params)[0]
+
+            changing = [x if flag else None for x, flag in zip(data, may_change, strict=True)]
+            return jax.grad(loss, (0, 1), allow_int=True)(params, changing)
 
         def curvature(params: Tree, data: list[Array]) -> Tree:
             return jax.jvp(lambda p: gradient(p, data), (params,), (params,))
 
-        data, params = self._shapes
-        found = [jax.make_jaxpr(gradient)(params, data)]
-        with suppress(ValueError, TypeError, NotImplementedError):  # as from a callback
-            found.append(jax.make_jaxpr(curvature)(params, data))
-        return found
+        found = []
+        with suppress(*_NO_DERIVATIVE):
+            for derivative in (gradient, curvature):
+                found.append(_key(jax.make_jaxpr(derivative)(self.params, self.data), []))
+        return tuple(found) or object()
 
 
 def trace(loss: Callable[[Tree], tuple[Array, Tree]], params: Tree) -> tuple[Program, list[Array]]:
-    """The program of `loss`, and the arrays that it reads."""
+    """The program of `loss`, and the values that the arrays which it reads have now."""
     traced, outputs = jax.make_jaxpr(loss, return_shape=True)(params)
-    return Program(traced, outputs, list(traced.consts), params), list(traced.consts)
+    if any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in traced.effects):
+        raise ValueError(
+            "fun writes to a jax.Ref, but minimize evaluates it at many points that it does not "
+            "keep. Return what you want from it, with has_aux=True."
+        )
+    data = [x[...] if isinstance(x, jax.Ref) else snapshot(x) for x in traced.consts]
+    return Program(traced, outputs, data, params), data
+
+
+def snapshot(array: Array) -> Array:
+    """JAX may read a NumPy array in place, after the call has returned and it has been refilled."""
+    return array.copy() if isinstance(array, np.ndarray) else array
+
+
+def can_run(function: Callable[..., Tree], *arguments: Tree) -> bool:
+    """Whether JAX can take the derivatives that a function asks for."""
+    rules: list[str] = []
+    try:
+        _key(jax.make_jaxpr(function)(*arguments), rules)
+    except _NO_DERIVATIVE:
+        return False
+    return _REVERSE_ONLY not in rules
 
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:

@@ -1,60 +1,24 @@
 """What `minimize` returns."""
 
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
-from typing import NamedTuple
+from collections import Counter
+from textwrap import fill
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import keystr
 
-from optax_rms._base.types import Tree
+from optax_rms._base.arguments import POSITIVE, check_choice, check_number, concrete_or_none
+from optax_rms._base.numerics import nan_where, one_with_no_slope
+from optax_rms._base.trees import some
+from optax_rms._base.types import Scalar, Tree
+from optax_rms._base.vectors import flatten, length, unflatten
+from optax_rms._minimize.message import message_for
+from optax_rms._minimize.status import STATUSES, Mark, Status
 
-_STATUSES = (
-    "converged",
-    "stalled",
-    "out of steps",
-    "unbounded",
-    "non-finite start",
-    "start outside bounds",
-    "stalled at a kink",
-)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Status:
-    """Why a fit ended. It prints as words, and compares equal to them, also under `vmap`.
-
-    "stalled at a kink" also equals "stalled".
-    """
-
-    code: Array
-
-    @classmethod
-    def first_of(cls, conditions: dict[str, Array]) -> "Status":
-        """The first status whose condition holds."""
-        codes = [jnp.int32(_STATUSES.index(status)) for status in conditions]
-        return cls(jnp.select(list(conditions.values()), codes))
-
-    def __eq__(self, other: object) -> Array:  # type: ignore[override]
-        if isinstance(other, Status):
-            return self.code == other.code
-        if other not in _STATUSES:
-            raise ValueError(f"A status is one of {_STATUSES}, and never {other!r}.")
-        codes = [code for code, status in enumerate(_STATUSES) if status.startswith(str(other))]
-        return reduce(or_, (self.code == code for code in codes))
-
-    def __ne__(self, other: object) -> Array:  # type: ignore[override]
-        return jnp.logical_not(self == other)
-
-    def __repr__(self) -> str:
-        is_known = isinstance(self.code, Array | np.ndarray | np.generic)
-        if isinstance(self.code, jax.core.Tracer) or not is_known:
-            return f"Status({self.code})"
-        return str(np.array(_STATUSES)[np.asarray(self.code)])
+LossKind: TypeAlias = Literal["nll", "squares"]
 
 
 class Result(NamedTuple):
@@ -67,3 +31,101 @@ class Result(NamedTuple):
     status: Status
     state: Tree
     aux: Tree
+
+    @property
+    def message(self) -> str | np.ndarray:
+        """Why the fit ended and what to do, naming the parameters. Many fits give an array."""
+        if not self.status.is_known:
+            raise TypeError("A traced result has no message yet. Return it from jit or vmap first.")
+        status = jax.device_get(self.status)
+        messages = np.empty(np.shape(status.code), object)
+        for index in np.ndindex(messages.shape):
+            messages[index] = message_for(jax.tree.map(lambda x, at=index: x[at], status))
+        return messages[()]
+
+    def standard_errors(self, loss: LossKind, rows: Scalar | None = None) -> Tree:
+        """The standard error of each fitted parameter, in a tree like the parameters.
+
+        A parameter that the loss does not determine gets inf. One that a bound holds gets NaN, and
+        so do all of them if the fit did not converge.
+
+        Args:
+          loss: `"nll"` if the loss is minus a log-likelihood, summed over the data. `"squares"` if
+            it is a sum or a mean of squared residuals, whose variance is then estimated.
+          rows: For `"squares"`, the number of residuals.
+        """
+        root, is_unknown, is_undetermined = self._covariance_root(loss, rows)
+        errors = nan_where(is_unknown, jnp.where(is_undetermined, jnp.inf, length(root.mT)))
+        leading = errors.ndim - 1
+        like = jax.tree.map(lambda x: jnp.zeros(x.shape[leading:], root.dtype), self.status.marks)
+        return unflatten(errors, like)
+
+    def covariance(self, loss: LossKind, rows: Scalar | None = None) -> Array:
+        """The covariance of the fitted parameters, as a matrix in the order of `ravel_pytree`.
+
+        Its diagonal is the square of the standard errors. Where one of those is not finite, the
+        rest of its row and its column are NaN.
+
+        Args:
+          loss: As for `standard_errors`.
+          rows: As for `standard_errors`.
+        """
+        root, is_unknown, is_undetermined = self._covariance_root(loss, rows)
+        is_bad = is_unknown | is_undetermined
+        matrix = jnp.matmul(root.mT, root, precision="highest")
+        matrix = nan_where(is_bad[..., None] | is_bad[..., None, :], matrix)
+        is_infinite = (is_undetermined & ~is_unknown)[..., None] & jnp.eye(
+            root.shape[-1], dtype=bool
+        )
+        return jnp.where(is_infinite, jnp.inf, matrix)
+
+    def _covariance_root(self, loss: LossKind, rows: Scalar | None) -> tuple[Array, Array, Array]:
+        """R, where RᵀR is the covariance, and which parameters get NaN and inf."""
+        check_choice("loss", loss, get_args(LossKind))
+        if (rows is None) == (loss == "squares"):
+            raise ValueError(
+                f'loss="{loss}" cannot go with rows={rows}. Pass rows, the number of residuals, for '
+                '"squares" and for nothing else.'
+            )
+        if self.status.inverse_root is None:
+            raise ValueError(
+                "This fit did not take the whole Hessian, so it has no standard errors. Above 512 "
+                'parameters, and up to 4,096, pass variant="matrix" to minimize.'
+            )
+        root = jnp.asarray(self.status.inverse_root)
+        marks = flatten(self.status.marks, jnp.int8, root.shape[:-2])
+        is_unknown = (marks & Mark.HELD != 0) | jnp.isnan(root).any(-2)
+        if rows is not None:
+            check_number("rows", rows, POSITIVE)
+            freedom = rows - (jnp.abs(root) > 0).any(-1).sum(-1)
+            if (known := concrete_or_none(freedom)) is not None and np.any(known <= 0):
+                raise ValueError(
+                    f"rows={rows} leaves nothing to estimate the variance from. It must be the "
+                    "number of residuals, and more than the number of parameters."
+                )
+            variance = nan_where(freedom <= 0, self.value / freedom.astype(root.dtype))
+            root *= jnp.sqrt(2 * variance)[..., None, None]
+        # The model is not differentiated, and a derivative of 0 would be wrong.
+        return (
+            root * one_with_no_slope(self.value)[..., None, None],
+            is_unknown,
+            marks & Mark.UNDETERMINED != 0,
+        )
+
+    def __repr__(self) -> str:
+        if not (isinstance(self.status, Status) and self.status.is_known):
+            return f"Result{tuple(self)!r}"
+        if np.ndim(self.status.code):
+            counts = Counter(np.ravel(self.status.code).tolist()).most_common()
+            return f"{np.size(self.status.code):,} fits: " + ", ".join(
+                f"{count:,} {STATUSES[code]}" for code, count in counts
+            )
+        leaves = jax.tree.leaves_with_path(self.params)
+        with np.printoptions(precision=6, threshold=8, edgeitems=2, linewidth=10_000):
+            lines = [f"params{keystr(path)} = {_brief(x)}" for path, x in leaves if not callable(x)]
+        lines = [f"value = {self.value:.9g}, after {self.steps} steps", some(lines, separator="\n")]
+        return "\n".join([fill(str(self.message), 88), *lines])
+
+
+def _brief(leaf: Tree) -> str:
+    return f"an array of shape {leaf.shape}" if np.ndim(leaf) > 1 else str(leaf)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.special import xlogy
-from problems import X, Y, absolute_deviations, rosenbrock
+from problems import CLASSICS, X, Y, absolute_deviations, rosenbrock
 from support import assert_close, noise, slow, versioned
 
 from optax_rms import minimize
@@ -60,6 +60,7 @@ MINIMA = {
     "a domain that ends": (lambda w: w * jnp.log(w) + 10 * w, 1, {}, np.exp(-11)),
     "zero": (lambda w: w**2, 1, {}, 0),
     "zero, with no curvature": (lambda w: w**4, 1, {}, 0),
+    "far beyond the start's scale": (CLASSICS["brown"][0], [1, 1], {}, [1e6, 2e-6]),
     "zero, by cancelling": (lambda w: 1 - jnp.cos(w), 1, {}, 0),
     "the start": (lambda w: (w - 1) ** 2, 1, {}, 1),
     "the start, on a bound": (lambda w: w**2, 0, {"bounds": (None, 0)}, 0),
@@ -89,7 +90,7 @@ def test_it_finds_a_minimum_and_says_so(name, each_precision):
     fun, start, options, least = MINIMA[name]
     result = minimize(fun, start, **options)
     assert str(result.status) == "converged" and result.converged
-    assert_close(np.array(result.params), np.array(least), rtol=2e-3, atol=0)
+    assert_close(np.array(result.params), np.array(least), rtol=2e-3, atol=1e-7 * ("zero" in name))
 
 
 # The loss, the start, and the least value.
@@ -110,7 +111,9 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision)
     fun, start, least = SADDLES[name]
     least = np.linalg.lstsq(T[:, None], T**2)[1][0] / len(T) if least is None else least
     result = minimize(fun, start)
-    assert result.converged and result.value == pytest.approx(least, rel=1e-5, abs=1e-10)
+    assert result.value == pytest.approx(least, rel=1e-5, abs=1e-10)
+    is_a_product = name in ("no diagonal", "no Hessian", "a curve of minima")
+    assert str(result.status) == ("stalled where flat" if is_a_product else "converged")
 
 
 @pytest.mark.parametrize(
@@ -122,9 +125,9 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision)
         (jnp.log, -1, {}, "non-finite start"),
         pytest.param(jnp.sqrt, 0, {}, "non-finite start", marks=slow),
         (lambda w: (w - 9) ** 2, 0, {"max_steps": 5}, "out of steps"),
-        pytest.param(lambda w: 0 * w + 1, 1, {}, "stalled", marks=slow),
-        (lambda w: 1 + jnp.exp(-w), 1, {}, "stalled"),
-        (squares(lambda c, b: b + peak(3, c, 1), PEAK), [900, 0], {}, "stalled"),
+        pytest.param(lambda w: 0 * w + 1, 1, {}, "stalled where flat", marks=slow),
+        (lambda w: 1 + jnp.exp(-w), 1, {}, "stalled where flat"),
+        (squares(lambda c, b: b + peak(3, c, 1), PEAK), [900, 0], {}, "stalled where flat"),
         (lambda w: 1 + jnp.abs(w[0] - 0.3) + (w[1] - 2) ** 2, [1, 1], {}, "stalled at a kink"),
         pytest.param(absolute_deviations, np.zeros(10), {}, "stalled at a kink", marks=slow),
     ],

@@ -1,0 +1,124 @@
+"""The quadratic model where the Hessian is too large to hold: a few directions stand for all."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from optax_rms._minimize.control import fold, namespace, select, when, while_loop
+from optax_rms._minimize.model import Model, drift_of
+from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, reach
+
+_MOST_PRODUCTS = 2000  # for each solve
+DIRECTIONS = 6  # one from each of three solves, and three among the weights with no curvature
+
+
+class Search(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    curvature: Array  # along that, for its length
+    count: Array
+
+    def is_solved(self, eps: float) -> Array:
+        return (self.curvature > 10 * eps) & (self.count < _MOST_PRODUCTS)
+
+
+def _started(x: Array, residual: Array) -> Search:
+    xp = namespace(x)
+    return Search(x, residual, residual, xp.ones_like(x[0]), xp.int32(0))
+
+
+def _search(times: Callable[[Array], Array], first: Search, enough: Array, eps: float) -> Search:
+    """Conjugate gradients, until the residual's square is `enough` or is lost in rounding.
+
+    Unlike JAX's, it stops at a direction with no curvature.
+    """
+    xp = namespace(first.x)
+
+    def goes_on(now: Search) -> Array:
+        least = xp.maximum(enough, eps**2 * (now.x @ now.x))
+        return now.is_solved(eps) & (now.residual @ now.residual > least)
+
+    def step(now: Search) -> Search:
+        product, square = times(now.direction), now.residual @ now.residual
+        rate = square / (now.direction @ product)
+        curvature = square / (now.direction @ now.direction) / rate
+        residual = now.residual - rate * product
+        direction = residual + (residual @ residual) / square * now.direction
+        new = Search(now.x + rate * now.direction, residual, direction, curvature, now.count + 1)
+        return select(curvature > 10 * eps, new, now._replace(curvature=curvature))
+
+    return while_loop(goes_on, step, first)
+
+
+def solve(times: Callable[[Array], Array], target: Array, share: float, eps: float) -> Search:
+    """Solves H·x = target, to that share of the target. Its largest entry must be about 1."""
+    return _search(times, _started(0 * target, target), share**2 * (target @ target), eps)
+
+
+def flat_part(times: Callable[[Array], Array], vector: Array, eps: float) -> Search:
+    """What is left of a vector once its curved part is gone. Its largest entry must be about 1."""
+    # A part along any one eigenvector is about 1/√n of a random vector, and must not go unnoticed.
+    nothing = 1e-6 / vector.size * (vector @ vector)
+
+    def refine(old: Search, _: Array) -> Search:
+        """Going further in one pass would chase the rounding errors of its first product."""
+
+        def search(old: Search) -> Search:
+            residual = -times(old.x)
+            first = _started(old.x, residual)._replace(count=old.count)
+            new = _search(times, first, 1e3 * eps * (residual @ residual), eps)
+            return new._replace(x=new.x * (new.x @ new.x > nothing))
+
+        return when(old.x.any() & (old.curvature >= -10 * eps), search, old)
+
+    return fold(refine, _started(vector, vector), np.arange(4))
+
+
+def preconditioned(times: Callable[[Array], Array], roots: Array) -> Callable[[Array], Array]:
+    """The product with a Hessian that is scaled to a diagonal of about 1."""
+    preconditioner = inverse(roots)
+    return lambda vector: preconditioner * times(preconditioner * vector)
+
+
+def by_conjugate_gradients(near: Neighbourhood, is_exact: Array, margin: Array) -> Model:
+    """Newton's step, then the flat parts of a random vector and of the way from the start."""
+    xp, eps, random = near.xp, near.eps, near.random(13, near.scale.size)
+
+    def balance(preconditioner: Array, index: Array) -> Array:
+        """A step toward giving each row of the scaled Hessian a length of 1."""
+        rows = preconditioner * random[1:].reshape(4, 3, -1)[index]
+        sizes = abs(near.products(is_exact, rows)).mean(0)
+        return xp.sqrt(preconditioner) * inverse(xp.sqrt(sizes))
+
+    preconditioner = fold(balance, near.is_free.astype(random.dtype), np.arange(4))
+    roots, is_idle = inverse(preconditioner), near.is_free & (preconditioner == 0)
+    times = preconditioned(lambda vector: near.products(is_exact, vector[None])[0], roots)
+
+    def row_of(end: Search) -> Array:
+        return preconditioner * xp.where(end.curvature < -10 * eps, end.direction, end.x)
+
+    target = preconditioner * near.gradient
+    newton = solve(times, reach(target) * target, 1e-3 / target.size**0.5, eps)
+    # Weights with no curvature at all are walked downhill, at random, and the way that they came.
+    vectors = xp.stack([near.gradient, random[0], drift_of(near)])
+    rows = xp.concatenate([row_of(newton)[None], is_idle * vectors, 0 * vectors[1:]])
+
+    def add_flat_part(found: tuple[Array, Array], is_drift: Array) -> tuple[Array, Array]:
+        vector = xp.where(is_drift, roots * vectors[2], random[0] * (roots > 0))
+        end = flat_part(times, reach(vector) * vector, eps)
+        rows = xp.concatenate([found[0][:4], found[0][5:], row_of(end)[None]])
+        return rows, found[1] & (end.count < _MOST_PRODUCTS)
+
+    # The other solves cost as much again, and matter only if Newton's step would gain nothing.
+    rows, is_solved = when(
+        (newton.count < _MOST_PRODUCTS) & (target @ newton.x / reach(target) / 2 <= margin),
+        lambda found: fold(add_flat_part, (found[0], xp.asarray(True)), np.array([False, True])),
+        (rows, xp.asarray(False)),
+    )
+    rows = reach(rows)[:, None] * rows
+    curvatures = (rows * near.products(is_exact, rows)).sum(1)
+    is_finite = xp.isfinite(curvatures).all() & xp.isfinite(roots).all()
+    return Model(rows, curvatures, roots, xp.zeros_like(curvatures), is_solved & is_finite)

@@ -1,0 +1,85 @@
+"""Control flow that runs in Python on NumPy's arrays, and in XLA on traced ones.
+
+The rounds of a fit and its check are written once, with these and with `namespace`. A plain call
+runs them on the host. It then compiles little but the loss, and Ctrl-C can end it at any
+evaluation. Under `jit` or `vmap` the same code becomes one program.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_rms._base.types import Tree
+
+C = TypeVar("C")
+
+
+def is_traced(tree: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(array: Array) -> ModuleType:
+    """NumPy for its own arrays, and otherwise JAX's."""
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def on_host(tree: C) -> C:
+    """`tree` in NumPy's arrays, unless it is traced."""
+    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+
+
+def while_loop(goes_on: Callable[[C], Any], step: Callable[[C], C], carry: C) -> C:
+    if is_traced(carry):
+        return lax.while_loop(goes_on, step, carry)
+    while goes_on(carry):
+        carry = step(carry)
+    return carry
+
+
+def when(flag: Array, change: Callable[[C], C], value: C) -> C:
+    """`change(value)` if `flag` holds. Unlike a `cond` under `vmap`, it runs only if some does."""
+    if not is_traced(flag):
+        return change(value) if flag else value
+    return lax.while_loop(lambda x: x[0], lambda x: (False, change(x[1])), (flag, value))[1]
+
+
+def fold(step: Callable[[C, Any], C], carry: C, items: np.ndarray) -> C:
+    """A step for each item. Under `vmap` all the fits share the item, so it can pick a branch."""
+    if is_traced(carry):
+        return lax.scan(lambda carry, item: (step(carry, item), None), carry, items)[0]
+    for item in items:
+        carry = step(carry, item)
+    return carry
+
+
+def cond(flag: Any, if_true: Callable[[], C], if_false: Callable[[], C]) -> C:
+    if is_traced(flag):
+        return lax.cond(flag, if_true, if_false)
+    return if_true() if flag else if_false()
+
+
+def select(flag: Array, if_true: C, if_false: C) -> C:
+    if is_traced(flag):
+        return jax.tree.map(lambda a, b: jnp.where(flag, a, b), if_true, if_false)
+    return if_true if flag else if_false
+
+
+def for_each(
+    function: Callable[[Array], Array], rows: Array, is_wanted: Array, width: int
+) -> Array:
+    """`function` of each row that is wanted, and zeros for the rest.
+
+    The rows go one by one, which bounds the memory, and suits a loss that `vmap` cannot take.
+    """
+    if is_traced(rows):
+        zeros = jnp.zeros(width, rows.dtype)
+        return lax.map(lambda x: lax.cond(x[0], function, lambda _: zeros, x[1]), (is_wanted, rows))
+    found: Any = np.zeros((len(rows), width), rows.dtype)
+    for index in np.flatnonzero(is_wanted):
+        found[index] = function(rows[index])
+    return found

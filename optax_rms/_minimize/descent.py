@@ -1,0 +1,136 @@
+"""One round of a fit: the rule runs until its steps have stopped mattering."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from optax_rms._base.types import Tree
+from optax_rms._base.vectors import total
+from optax_rms._minimize.control import is_traced, namespace, on_host, while_loop
+from optax_rms._minimize.loss import Loss
+from optax_rms._minimize.problem import Point, Problem, Task
+from optax_rms._minimize.rules import NEVER, Rule
+from optax_rms._state.api import step_sizes
+
+_IDLE_STEPS = 30  # with no gain, and one more for each eight that it has taken, end a round
+_MOMENT = 0.25  # seconds for which a plain call stays in compiled code, out of Ctrl-C's reach
+
+
+class Progress(NamedTuple):
+    """After `every` so many steps, `report` gets whether it is due, the steps and the best point."""
+
+    every: int
+    report: Callable[[Array, Array, Point], None]
+
+
+class Round(NamedTuple):
+    weights: Array
+    state: Tree
+    steps: Array  # of the whole fit
+    best: Point  # of the whole fit
+    last: Point  # the latest that the rule did not retreat from
+    first_step: Array
+    last_gain: Array  # the step at which the loss last fell
+    quiet_steps: Array
+    ceiling: Array  # the loss above which the rule retreats
+    resolution: Array  # of a weight that is on its way to 0
+    goes_on: Array
+
+
+def begun(
+    loss: Loss, rule: Rule, task: Task, weights: Array, sizes: Array, steps: Array, best: Point
+) -> Round:
+    """A round from `weights`, with step sizes as `Rule.state_for` takes them."""
+    state = rule.state_for(loss, task, weights, sizes)
+    resolution = 1e-2 * loss.eps * (jnp.abs(weights) + rule.flat(step_sizes(state)))
+    ceiling, yes = jnp.full_like(best.value, jnp.inf), jnp.bool_(True)
+    return Round(
+        weights, state, steps, best, best, steps, steps, 0 * steps, ceiling, resolution, yes
+    )
+
+
+def restarted(
+    loss: Loss, rule: Rule, task: Task, end: Round, weights: Array, sizes: Array
+) -> Round:
+    """The next round, from as near to `weights` as one step may go."""
+    most = rule.limit("max_step_size", loss.program.params)
+    weights = jnp.clip(weights, end.best.weights - most, end.best.weights + most)
+    return begun(loss, rule, task, weights, sizes, end.steps, end.best)
+
+
+def descend(problem: Problem, rule: Rule, first: Round, progress: Progress | None) -> Round:
+    """Runs a round in stretches, between which Python can report, or take Ctrl-C."""
+    loss, data, task = problem
+    run = loss.compiled(_stretch)
+
+    def stretch(old: Round) -> Round:
+        is_plain, began = not is_traced(old.steps), time.perf_counter()
+        count: Any = loss.steps_at_once if is_plain else NEVER
+        if progress is not None:
+            left = progress.every - on_host(old.steps) % progress.every
+            count = namespace(left).minimum(count, left)
+        new = run(data, task, rule, old, np.int32(count) if is_plain else count)
+        if is_plain:
+            pace = (int(new.steps) - int(old.steps)) / (time.perf_counter() - began)
+            loss.steps_at_once = max(1, int(_MOMENT * pace))
+        if progress is not None:  # under vmap, a fit that has ended is run again and ignored
+            was_running, steps = on_host((old.goes_on, new.steps))
+            progress.report(was_running & (steps % progress.every == 0), steps, new.best)
+        return new
+
+    return while_loop(lambda now: now.goes_on, stretch, first)
+
+
+def _stretch(
+    loss: Loss, data: list[Array], task: Task, rule: Rule, first: Round, count: Array
+) -> Round:
+    problem, eps = Problem(loss, data, task), loss.eps
+
+    def step(now: Round) -> Round:
+        point, steps = problem.evaluate(now.weights), now.steps + 1
+        value, size, age = point.value, jnp.abs(point.value), steps - now.first_step
+        # A first step can leave a narrow well altogether, so no round may rise above its start.
+        is_good = point.is_finite & (value <= now.ceiling)
+        updates, state = rule.step(loss, task, point, now.state, is_good)
+        is_better = (point.is_finite | (value == -jnp.inf)) & (value <= now.best.value)
+        best = optax.tree.where(is_better | (now.steps == 0), point, now.best)
+        is_tiny = jnp.abs(updates) <= 2 * eps * jnp.abs(now.weights) + now.resolution
+        is_slight = jnp.abs(total(point.gradient * updates)) <= task.tolerance * size
+        quiet_steps = jnp.where(is_good & (is_tiny.all() | is_slight), now.quiet_steps + 1, 0)
+        last_gain = jnp.where(value < now.best.value - task.tolerance * size, steps, now.last_gain)
+        is_over = (
+            (quiet_steps >= rule.patience)
+            | (steps - last_gain > _IDLE_STEPS + age // 8)
+            | (age >= jnp.maximum(rule.longest_round, now.first_step))
+            | ~jnp.isfinite(updates).all()
+        )
+        return now._replace(
+            weights=now.weights + updates,
+            state=state,
+            steps=steps,
+            best=best,
+            last=optax.tree.where(is_good, point, now.last),
+            last_gain=last_gain,
+            quiet_steps=quiet_steps,
+            ceiling=jnp.where(age == 1, value + eps**0.5 * size, now.ceiling),
+            goes_on=~is_over & (steps < task.max_steps) & is_sound(task, best),
+        )
+
+    return lax.while_loop(lambda now: now.goes_on & (now.steps - first.steps < count), step, first)
+
+
+def is_sound(task: Task, point: Point) -> Array:
+    return point.is_finite & ~has_run_off(task, point)
+
+
+def has_run_off(task: Task, point: Point) -> Array:
+    """Whether the loss is minus infinity, or a weight is on its way to overflow."""
+    xp, largest = namespace(point.weights), float(np.finfo(point.weights.dtype).max)
+    is_huge = abs(point.weights) > xp.maximum(largest**0.75, 1e3 * task.typical)
+    is_unbounded = xp.where(point.weights > 0, task.box.high, -task.box.low) > largest / 2
+    return (point.value == -np.inf) | (is_huge & is_unbounded).any()

@@ -1,0 +1,103 @@
+"""The loss around one point. Moves and gradients here are in units of each weight's scale."""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from optax_rms._minimize.control import cond, for_each, namespace
+from optax_rms._minimize.problem import Point, Problem
+from optax_rms._optimizers.bounds import is_pressed
+
+
+class Probes(NamedTuple):
+    """Evaluations near the point, as changes from it."""
+
+    moves: Array
+    changes: Array
+    gradient_changes: Array
+
+
+class Neighbourhood:
+    """It covers the weights that are free, which are those with no active bound."""
+
+    def __init__(self, problem: Problem, point: Point) -> None:
+        self.problem, self.point, self.eps = problem, point, problem.loss.eps
+        self.xp, (low, high) = namespace(point.weights), problem.task.box
+        self.is_free = ~is_pressed(point.gradient, point.weights, low, high) & (low < high)
+        self.scale = abs(point.weights) + problem.task.typical
+        self.gradient = self._scaled(point.gradient)
+
+    def _scaled(self, gradients: Array) -> Array:
+        return self.xp.where(self.is_free, self.scale * gradients, 0)
+
+    def random(self, *shape: int) -> Array:
+        """Numbers of size 1/2 to 1 with either sign, the same at every call."""
+        return self.xp.asarray(_random(shape, self.scale.dtype))
+
+    def probe(self, moves: Array, is_wanted: Array) -> Probes:
+        weights, value, gradient = self.point
+        found = self.problem.evaluate_each(weights + self.scale * moves, is_wanted)
+        moves = (found.weights - weights) / self.scale  # as they were rounded and clipped
+        return Probes(moves, found.value - value, self._scaled(found.gradient - gradient))
+
+    def room(self, moves: Array) -> Array:
+        """How many times each move fits before it meets a bound."""
+        (low, high), weights = self.problem.task.box, self.point.weights
+        gaps = self.xp.where(moves > 0, high - weights, weights - low) / self.scale
+        return self.xp.where(moves == 0, np.inf, gaps / abs(moves)).min(-1)
+
+    def straddling(self, moves: Array) -> tuple[Array, Array]:
+        """The two ends of a central difference along each move, and how many moves lie between.
+
+        Near a bound the pair is shifted, and in a narrow box it is shortened.
+        """
+        xp, (low, high), steps = self.xp, self.problem.task.box, self.scale * moves
+        spans = xp.where(steps == 0, 2, xp.minimum((high - low) / abs(steps), 2)).min(-1)[..., None]
+        steps = steps * spans / 2
+        middle = xp.minimum(xp.maximum(self.point.weights, low + abs(steps)), high - abs(steps))
+        return xp.stack([middle + steps, middle - steps]), spans
+
+    def differences(self, moves: Array) -> Array:
+        """The change of the gradient over each move."""
+        ends, spans = self.straddling(moves)
+        gradients = self.problem.evaluate_each(ends, self.xp.stack(2 * [moves.any(-1)])).gradient
+        return self._scaled(gradients[0] - gradients[1]) / spans
+
+    def products(self, is_exact: Array, rows: Array) -> Array:
+        """The Hessian times each row: by JAX if `is_exact`, and otherwise from differences."""
+        loss, data, _ = self.problem
+
+        def exact() -> Array:
+            times = partial(loss.hessian_times, data, self.point.weights)
+            return self._scaled(for_each(times, self.scale * rows, rows.any(-1), rows.shape[-1]))
+
+        def from_differences() -> Array:
+            steps = self.eps**0.4 * reach(rows)[:, None]
+            return self.differences(steps * rows) / steps
+
+        return cond(is_exact, exact, from_differences) if loss.has_hessian else from_differences()
+
+
+@cache
+def _random(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    uniform = np.random.default_rng(0).uniform(-0.5, 0.5, shape)
+    return (uniform + np.copysign(0.5, uniform)).astype(dtype)
+
+
+def reach(directions: Array) -> Array:
+    """How far each direction goes before some weight has moved by its scale."""
+    most = abs(directions).max(-1)
+    return 1 / namespace(most).where(most > 0, most, 1)
+
+
+def length(rows: Array) -> Array:
+    """The length of each row, even where its squares would leave the range."""
+    factors = reach(rows)
+    return namespace(rows).sqrt(((factors[..., None] * rows) ** 2).sum(-1)) / factors
+
+
+def inverse(x: Array) -> Array:
+    """1/x, or 0 where x is 0."""
+    return 1 / namespace(x).where(x == 0, np.inf, x)

@@ -1,0 +1,126 @@
+"""Tests a quadratic model against the loss itself."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from optax_rms._minimize.control import while_loop
+from optax_rms._minimize.model import Model
+from optax_rms._minimize.neighbourhood import Neighbourhood, reach
+
+RISE = 16  # margins: a change of the loss that noise cannot explain
+
+
+def measure_noise(near: Neighbourhood) -> Array:
+    """How far the loss strays from its slope within two roundings of the weights."""
+    xp, (weights, value, _) = near.xp, near.point
+    moves = near.random(8, weights.size) * (2 * near.eps * near.is_free * weights / near.scale)
+    probes = near.probe(moves, xp.ones(8, bool))
+    strays = abs(probes.changes - probes.moves @ near.gradient)
+    # Under this, the terms of a loss underflow.
+    least = near.eps * abs(value) + np.finfo(weights.dtype).tiny / near.eps
+    return xp.maximum(xp.where(xp.isfinite(strays), strays, 0).max(), least)
+
+
+class Profile(NamedTuple):
+    """Where each move ended, the rise of the loss there, and what one more step would take off."""
+
+    moves: Array
+    rises: Array
+    remainders: Array
+    first_rises: Array  # before any profiling
+
+
+def profile(
+    near: Neighbourhood, model: Model, moves: Array, is_wanted: Array, along: Array, most: Array
+) -> Profile:
+    """The rise of the loss at each move.
+
+    Where that is above `most`, two Newton steps `along` other directions follow a bent valley down.
+    """
+    xp = near.xp
+
+    def step(carry: tuple[Array, Array, Array, Profile]) -> tuple[Array, Array, Array, Profile]:
+        count, is_wanted, moves, lowest = carry
+        moves, rises, gradient_changes = near.probe(moves, is_wanted)
+        newton = model.newton_step(gradient_changes, along)
+        is_lower = (count == 0) | (rises < lowest.rises)
+        lowest = Profile(
+            xp.where(is_lower[..., None], moves, lowest.moves),
+            xp.where(is_lower, rises, lowest.rises),
+            xp.where(is_lower, -(newton * gradient_changes).sum(-1) / 2, lowest.remainders),
+            xp.where(count == 0, rises, lowest.first_rises),
+        )
+        is_wanted = is_wanted & (lowest.first_rises > most) & along.any(-1) & (count < 2)
+        return count + 1, is_wanted, moves + newton, lowest
+
+    unknown = xp.full(is_wanted.shape, np.nan, moves.dtype)
+    first = xp.int32(0), is_wanted, moves, Profile(moves, unknown, unknown, unknown)
+    return while_loop(lambda carry: carry[1].any(), step, first)[3]
+
+
+class _Trial(NamedTuple):
+    is_pending: Array
+    is_curved: Array
+    margins: Array
+    ceilings: Array
+
+
+def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array, Array]:
+    """Whether the loss rises to both sides of each direction as the model says, and its margin.
+
+    If it does so only further out, the loss is noisier than it seemed, as an adaptive solver's is.
+    """
+    xp, firmness = near.xp, model.firmness(near)
+    is_firmer = firmness > firmness[:, None]
+
+    def attempt(old: _Trial) -> _Trial:
+        expected = RISE * old.margins
+        distances = xp.sqrt(2 * expected / xp.where(old.is_pending, model.curvatures, 1))
+        is_near = distances <= reach(model.directions)
+        moves = distances[:, None] * xp.stack([model.directions, -model.directions])
+        is_wanted = xp.stack(2 * [old.is_pending])
+        tilts = moves @ near.gradient  # what the slope adds to one side and takes from the other
+        found = profile(near, model, moves, is_wanted, is_firmer, tilts + 2 * expected)
+        rises = found.rises - tilts
+        # The wall of a bent valley must not stand in for the rise of its floor.
+        is_as_expected = (rises - 2 * found.remainders >= expected / 2) & (rises <= 2 * expected)
+        is_curved = old.is_pending & (is_as_expected | (is_near & (near.room(moves) < 1))).all(0)
+        # A loss of 0 that comes from cancelling, like 1 − cos(w), shows no noise until it changes.
+        is_unmoved = (found.first_rises == 0).any(0) & is_near
+        ceilings = xp.maximum(old.ceilings, is_unmoved * RISE**2 * expected)
+        is_pending = old.is_pending & ~is_curved & (RISE * expected <= ceilings)
+        margins = xp.where(is_pending, expected, old.margins)
+        return _Trial(is_pending, old.is_curved | is_curved, margins, ceilings)
+
+    ones = xp.ones_like(firmness)
+    first = _Trial(firmness > 0, ones < 0, margin * ones, 1e-4 * abs(near.point.value) * ones)
+    end = while_loop(lambda trial: trial.is_pending.any(), attempt, first)
+    return end.is_curved, xp.where(end.is_curved, end.margins, margin)
+
+
+def confirm(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) -> Array:
+    """A distance along each direction over which the gradient changes as the model says, to 1%.
+
+    They are all 0 if there is none. A custom derivative can be right while its own is wrong.
+    """
+    xp, directions, signs = near.xp, model.directions, near.random(len(is_curved))
+    distances = xp.sqrt(2 * RISE * margin / abs(model.curvatures))
+    nearby = xp.minimum(distances, near.eps ** (1 / 3) * reach(directions))
+    distances = xp.where(is_curved, distances, nearby)
+    move, expected = (signs * distances) @ directions, signs * distances * model.curvatures
+
+    # A longer difference gets above the noise, and a shorter one stays within the quadratic.
+    factors = xp.asarray(8.0 ** np.array([0, 1, -1, 2, -2, 3, 4, 5]), move.dtype)
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        factor = factors[carry[0]]
+        found = directions @ near.differences(factor * move) / factor
+        return carry[0] + 1, (distances * abs(found - expected) <= 0.01 * RISE * margin).all()
+
+    def goes_on(carry: tuple[Array, Array]) -> Array:
+        return ~carry[1] & (carry[0] < len(factors))
+
+    count, agrees = while_loop(goes_on, attempt, (xp.int32(0), xp.asarray(False)))
+    return xp.where(agrees, factors[count - 1] * distances, 0)
