@@ -1,4 +1,4 @@
-"""A plain call of `minimize` on new data, once an earlier call has compiled it, beside SciPy."""
+"""Plain calls of `minimize` beside others: the first, which compiles, and later ones on new data."""
 
 import sys
 import time
@@ -10,13 +10,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 import scipy.optimize
 from many_fits import TASKS
 
 import optax_rms
 
-TASK, CALLS = TASKS["Least squares"], 50
-WITH_GRADIENT = jax.jit(jax.value_and_grad(TASK.loss))
+TASK, CALLS, ROUNDS = TASKS["Least squares"], 50, 3
+WITH_GRADIENT, BFGS = jax.jit(jax.value_and_grad(TASK.loss)), optimistix.BFGS(1e-8, 1e-10)
 
 
 def ours(y, loss=TASK.loss):
@@ -28,6 +29,12 @@ def with_custom_derivative(p, y):
     return TASK.loss(jax.nn.relu(p + 9) - 9, y)
 
 
+def bfgs(y):
+    return optimistix.minimise(
+        TASK.loss, BFGS, TASK.start, y, throw=False
+    ).value.block_until_ready()
+
+
 def lbfgs(fun, *args, **options):
     return scipy.optimize.minimize(fun, np.float64(TASK.start), args, "L-BFGS-B", **options)
 
@@ -35,21 +42,42 @@ def lbfgs(fun, *args, **options):
 CONTESTANTS = {
     "`minimize`": ours,
     "`minimize`, with a `custom_jvp` in the loss": lambda y: ours(y, with_custom_derivative),
+    "Optimistix's BFGS": bfgs,
     "SciPy's L-BFGS-B, with a NumPy loss": lambda y: lbfgs(TASK.loss, y, np),
     "SciPy's L-BFGS-B, with a jitted gradient": lambda y: lbfgs(
         lambda p: jax.device_get(WITH_GRADIENT(p, jnp.asarray(y))), jac=True
     ),
 }
 
+
+def seconds(function, *args):
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
+
+
+def long_loss(p):
+    """A curve that is summed by a Python loop, which makes a long program."""
+    return sum((p[0] * jnp.exp(-p[1] * t) + p[2] - 2 / (1 + t)) ** 2 for t in np.linspace(0, 4, 99))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     TASK = TASK._replace(start=np.float64(TASK.start))
-    seconds = {name: [] for name in CONTESTANTS}
-    for y in TASK.draw(np.random.default_rng(0), CALLS):
+    ys = TASK.draw(np.random.default_rng(0), CALLS)
+    firsts, laters = ({name: [] for name in CONTESTANTS} for _ in range(2))
+    for _ in range(ROUNDS):
         for name, fit in CONTESTANTS.items():
-            start = time.perf_counter()
-            fit(y)
-            seconds[name].append(time.perf_counter() - start)
+            jax.clear_caches()
+            firsts[name].append(seconds(fit, ys[0]))
+            laters[name] += [seconds(fit, y) for y in ys[1:]]
     print("| One fit | First call, ms | Later calls, ms |\n|---|--:|--:|")
-    for name, (first, *later) in seconds.items():
-        print(f"| {name} | {1e3 * first:.0f} | {1e3 * np.median(later):.1f} |")
+    for name in CONTESTANTS:
+        print(
+            f"| {name} | {1e3 * np.median(firsts[name]):.0f} | {1e3 * np.median(laters[name]):.1f} |"
+        )
+    gradient = seconds(jax.jit(jax.grad(long_loss)), TASK.start)
+    fit = seconds(optax_rms.minimize, long_loss, TASK.start)
+    print(
+        f"\nA long loss: {gradient:.1f} s for its first gradient, and {fit:.1f} s for a first fit."
+    )

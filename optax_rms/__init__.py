@@ -5,6 +5,7 @@ from optax_rms import interop, presets
 from optax_rms._minimize.api import minimize
 from optax_rms._optimizers.clipping import clip_by_global_norm
 from optax_rms._optimizers.compensation.api import compensate_rounding
+from optax_rms._optimizers.kronecker_rprop.api import kronecker_rprop
 from optax_rms._optimizers.matrix_rprop.api import matrix_rprop
 from optax_rms._optimizers.rmsprop.api import rmsprop, scale_by_rms, scale_by_stddev
 from optax_rms._optimizers.rprop.api import rprop, scale_by_rprop
@@ -15,6 +16,7 @@ __all__ = [
     "clip_by_global_norm",
     "compensate_rounding",
     "interop",
+    "kronecker_rprop",
     "matrix_rprop",
     "minimize",
     "presets",

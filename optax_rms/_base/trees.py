@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import reduce
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,19 @@ def has_none(tree: Tree) -> bool:
 def all_of(flags: Tree) -> Array:
     """Whether every element of a tree is true."""
     return reduce(jnp.logical_and, map(jnp.all, jax.tree.leaves(flags)), jnp.bool_(True))
+
+
+def leaves_by_path(tree: Tree) -> dict[KeyPath, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def picked(tree: Tree, like: Tree) -> Tree:
+    """The leaves of `tree` at the paths of `like`, whose containers may order them otherwise."""
+    structure: object = jax.tree.structure(like)
+    if structure == jax.tree.structure(tree):
+        return tree
+    leaf_at = leaves_by_path(tree)
+    return jax.tree.map_with_path(lambda path, _: leaf_at.get(path), like)
 
 
 def by_path(tree: Tree) -> dict[KeyPath, Tree]:

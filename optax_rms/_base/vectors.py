@@ -1,7 +1,6 @@
 """A tree as one vector, and arithmetic on vectors that keeps its range and its digits."""
 
 import math
-from functools import reduce
 from itertools import accumulate
 
 import jax
@@ -13,9 +12,6 @@ from jax.typing import DTypeLike
 
 from optax_rms._base.numerics import divide, root, working_dtype
 from optax_rms._base.types import Tree
-
-# Along an axis this short, XLA fuses slices with their neighbours and is slow at a reduction.
-_FEW = 8
 
 
 def common_dtype(tree: Tree) -> jnp.dtype:
@@ -53,23 +49,15 @@ def unflatten(vector: Array, like: Tree) -> Tree:
     return jax.tree.unflatten(structure, list(map(part, accumulate(map(np.size, leaves)), leaves)))
 
 
-def total(x: Array) -> Array:
-    """The sum along the last axis."""
-    return reduce(jnp.add, jnp.unstack(x, axis=-1)) if 0 < x.shape[-1] <= _FEW else x.sum(-1)
-
-
-def times(matrix: Array, vector: Array) -> Array:
-    """A matrix times a vector, with all the bits that a GPU or a TPU would otherwise drop."""
-    if vector.size <= _FEW:
-        return total(matrix * vector[None])
-    return jnp.matmul(matrix, vector, precision=lax.Precision.HIGHEST)
-
-
 def product(first: Array, second: Array) -> Array:
-    """A matrix times a matrix, as precise as `times`."""
-    if len(second) <= _FEW:
-        return total(first[:, None] * second.T[None])
+    """A matrix product, with all the bits that a GPU or a TPU would otherwise drop."""
     return jnp.matmul(first, second, precision=lax.Precision.HIGHEST)
+
+
+def times_each(matrix: Array, vectors: list[Array], *, transposed: bool = False) -> list[Array]:
+    """A square matrix, or its transpose, times each vector. A large one is read only once."""
+    rows = jnp.stack(vectors)
+    return list(product(rows, matrix) if transposed else product(matrix, rows.T).T)
 
 
 def largest(x: Array) -> Array:
@@ -77,22 +65,20 @@ def largest(x: Array) -> Array:
 
     Dividing by it keeps squares in range. That changes no result, so it has no derivative.
     """
-    sizes = jnp.abs(lax.stop_gradient(x))
-    is_few = 0 < x.shape[-1] <= _FEW
-    most = reduce(jnp.maximum, jnp.unstack(sizes, axis=-1)) if is_few else sizes.max(-1, initial=0)
+    most = jnp.abs(lax.stop_gradient(x)).max(-1, initial=0)
     return jnp.where(most >= jnp.finfo(x.dtype).tiny, most, 1)[..., None]
 
 
 def length(x: Array) -> Array:
     """‖x‖ along the last axis, even where the squares would overflow or underflow."""
-    return largest(x)[..., 0] * root(total(jnp.square(divide(x, largest(x)))))
+    return largest(x)[..., 0] * root(jnp.square(divide(x, largest(x))).sum(-1))
 
 
 def unit(x: Array) -> Array:
-    """x/‖x‖, or 0 if x is 0."""
+    """x/‖x‖ along the last axis, or 0 if x is 0."""
     x = divide(x, largest(x))
-    square = total(jnp.square(x))
-    return x * lax.rsqrt(jnp.where(square > 0, square, 1))
+    square = jnp.square(x).sum(-1)
+    return x * lax.rsqrt(jnp.where(square > 0, square, 1))[..., None]
 
 
 def inverse(x: Array) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import KeyPath
 
+from optax_rms._base.trees import leaves_by_path, picked
 from optax_rms._base.types import Tree
 from optax_rms._engine import checks
 from optax_rms._storage import codes_of
@@ -38,19 +39,11 @@ def update_skipping_none(
     structure: Tree = jax.tree.structure(like)
     if not 0 < len(given) < structure.num_leaves or isinstance(given[0], jax.core.Tracer):
         return update(grads, weights)
-    checks.assert_same_leaves("The gradients", grads, like, may_skip=True)
-    templates = dict(jax.tree.leaves_with_path(like))
-    param_at = dict(jax.tree.leaves_with_path(params))
     updates, after = update(
-        *(
-            jax.tree.unflatten(structure, _filled(tree, templates, param_at))
-            if tree is not None
-            else None
-            for tree in (grads, weights)
-        )
+        filled(grads, like, params), None if weights is None else filled(weights, like, params)
     )
-    grad_at = dict(jax.tree.leaves_with_path(grads))
-    is_given = [path in grad_at for path in templates]
+    grad_at = leaves_by_path(grads)
+    is_given = [path in grad_at for path in leaves_by_path(like)]
 
     def is_buffer(node: Tree) -> bool:
         return type(node) is type(like) and jax.tree.structure(node) == structure
@@ -61,30 +54,32 @@ def update_skipping_none(
         pairs = zip(is_given, jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
         return jax.tree.unflatten(structure, [a if is_new else b for is_new, a, b in pairs])
 
-    update_at = dict(zip(templates, jax.tree.leaves(updates), strict=True))
-    return (
-        jax.tree.unflatten(jax.tree.structure(grads), [update_at[path] for path in grad_at]),
-        jax.tree.map(restored, after, state, is_leaf=is_buffer),
-    )
+    return picked(updates, grads), jax.tree.map(restored, after, state, is_leaf=is_buffer)
 
 
-def _filled(
-    tree: Tree, templates: dict[KeyPath, Array], param_at: dict[KeyPath, Array]
-) -> list[Array]:
-    """A leaf for each template. A dtype that changed between steps would recompile."""
-    found = dict(jax.tree.leaves_with_path(tree))
+def filled(tree: Tree, like: Tree, params: Tree, stand_ins: Tree = None) -> Tree:
+    """`tree` in the structure of `like`, with `stand_ins` or else zeros for the leaves it lacks.
+
+    Each has the dtype that it would have had, since one that changed between steps would recompile.
+    """
+    structure: Tree = jax.tree.structure(like)
+    if jax.tree.structure(tree) == structure:
+        return tree
+    checks.assert_same_leaves("The gradients", tree, like, may_skip=True)
+    found, param_at, stand_in_at = map(leaves_by_path, (tree, params, stand_ins))
     dtypes = {path: jnp.result_type(leaf) for path, leaf in found.items()}
     follows_params = all(p in param_at and jnp.result_type(param_at[p]) == dtypes[p] for p in found)
-    narrowest = min(dtypes.values(), key=lambda dtype: dtype.itemsize)
+    narrowest = min(dtypes.values(), key=lambda dtype: dtype.itemsize, default=jnp.dtype("f"))
 
     def leaf_at(path: KeyPath, old: Array) -> Array:
         if path in found:
             is_weak = getattr(found[path], "weak_type", True)
             return jnp.asarray(found[path], dtypes[path]) if is_weak else found[path]
+        dtype = old.dtype if old.dtype.kind in "cf" else jnp.dtype(jnp.float32)
         if follows_params and path in param_at:
-            return jnp.zeros_like(old, jnp.result_type(param_at[path]))
-        working = old.dtype if old.dtype.kind in "cf" else jnp.dtype(jnp.float32)
-        is_half = working == jnp.float32 and narrowest.itemsize < 4
-        return jnp.zeros_like(old, narrowest if is_half else working)
+            dtype = jnp.result_type(param_at[path])
+        elif dtype == jnp.float32 and narrowest.itemsize < 4 and stand_ins is None:
+            dtype = narrowest
+        return jnp.zeros_like(old, dtype) if stand_ins is None else stand_in_at[path].astype(dtype)
 
-    return [leaf_at(path, old) for path, old in templates.items()]
+    return jax.tree.map_with_path(leaf_at, like)

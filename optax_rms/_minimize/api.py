@@ -19,8 +19,8 @@ from optax_rms._engine import checks
 from optax_rms._minimize import parameters, program
 from optax_rms._minimize.fit import DENSE_SIZE, Inputs, Watcher, fit
 from optax_rms._minimize.loss import loss_of
-from optax_rms._minimize.rules import NEVER, Rule
 from optax_rms._minimize.result import Result
+from optax_rms._minimize.rules import NEVER, Family, Rule
 from optax_rms._optimizers.bounds import of_each
 from optax_rms._optimizers.matrix_rprop import transform as matrix_rprop
 from optax_rms._optimizers.rprop.options import Options, StepSizes, Variant
@@ -40,11 +40,11 @@ def minimize(
     progress_every: int | None = None,
     callback: Callable[[int, float, Tree], object] | None = None,
     learning_rate: Tree = None,
-    eta_minus: Scalar = 0.5,
+    eta_minus: Scalar | None = None,
     eta_plus: Scalar = 1.2,
     min_step_size: Tree = None,
     max_step_size: Tree = None,
-    variant: Variant | Literal["matrix"] | None = None,
+    variant: Variant | Literal["matrix", "kronecker"] | None = None,
     storage: RpropStorage | None = None,
 ) -> Result:
     """Minimizes `fun(params, *args)` with Rprop, and checks that it has found a minimum.
@@ -107,7 +107,9 @@ def minimize(
         raise TypeError(f"callback must be a function of (step, loss, params), got {callback!r}.")
     start, others = parameters.split(params)
     limits = {"min_step_size": min_step_size, "max_step_size": max_step_size, "storage": storage}
-    is_matrix = _is_matrix(variant, limits, start)
+    family = _family(variant, limits, start)
+    if eta_minus is None:
+        eta_minus = 0.5 if family == "rprop" else 0.2
     sizes = StepSizes(
         learning_rate,
         eta_minus,
@@ -115,7 +117,7 @@ def minimize(
         0.0 if min_step_size is None else min_step_size,
         math.inf if max_step_size is None else max_step_size,
     )
-    diagonal: Variant = "irprop+" if variant is None or variant == "matrix" else variant
+    diagonal: Any = variant if variant in get_args(Variant) else "irprop+"
     options = Options(sizes, diagonal, storage or "full", bounds, retreat=True)
     _check_options(options, start)
     if state is not None:
@@ -130,7 +132,7 @@ def minimize(
             progress_every or 1, _print_progress if callback is None else callback, others
         )
     steps = min(max_steps, NEVER) if isinstance(max_steps, int | float) else max_steps
-    inputs = Inputs(start, Rule(options, is_matrix), state, steps, tolerance)
+    inputs = Inputs(start, Rule(options, family), state, steps, tolerance)
     # A GPU or a TPU rounds matrix products far more coarsely by default, and that is noise.
     with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
         traced, data = program.trace(loss, start)
@@ -138,18 +140,20 @@ def minimize(
     return result._replace(params=others.around(result.params))
 
 
-def _is_matrix(variant: str | None, limits: dict[str, object], start: Tree) -> bool:
+def _family(variant: str | None, limits: dict[str, object], start: Tree) -> Family:
     named = {name: value for name, value in limits.items() if value is not None}
     if variant is None:
-        return not named and optax.tree.size(start) <= DENSE_SIZE
-    check_choice("variant", variant, ("matrix", *get_args(Variant)))
+        return (
+            "rprop" if named else "matrix" if optax.tree.size(start) <= DENSE_SIZE else "kronecker"
+        )
+    check_choice("variant", variant, ("matrix", "kronecker", *get_args(Variant)))
+    if variant in get_args(Variant):
+        return "rprop"
+    if named:
+        raise ValueError(f'variant="{variant}" has no use for {named}. Leave out one or the other.')
     if variant == "matrix":
-        if named:
-            raise ValueError(
-                f'variant="matrix" has no use for {named}. Leave out one or the other.'
-            )
         matrix_rprop.check_size(start)
-    return variant == "matrix"
+    return "matrix" if variant == "matrix" else "kronecker"
 
 
 def _check_options(options: Options, start: Tree) -> None:

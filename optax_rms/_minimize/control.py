@@ -45,7 +45,15 @@ def when(flag: Array, change: Callable[[C], C], value: C) -> C:
     """`change(value)` if `flag` holds. Unlike a `cond` under `vmap`, it runs only if some does."""
     if not is_traced(flag):
         return change(value) if flag else value
-    return lax.while_loop(lambda x: x[0], lambda x: (False, change(x[1])), (flag, value))[1]
+    return lax.cond(_for_any(flag), lambda: select(flag, change(value), value), lambda: value)
+
+
+@jax.custom_batching.custom_vmap
+def _for_any(flag: Array) -> Array:
+    return flag
+
+
+_for_any.def_vmap(lambda _size, _is_batched, flags: (_for_any(flags.any()), False))
 
 
 def fold(step: Callable[[C, Any], C], carry: C, items: np.ndarray) -> C:

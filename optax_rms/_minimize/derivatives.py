@@ -78,7 +78,7 @@ def tangents(
         if fixed.inverse_root is None:
             return jnp.nan * change(still_data, fixed.inner) * near.scale
         lengths = is_curved * distances
-        ends, spans = near.straddling(lengths[:, None] * model.directions)
+        ends, spans = near.straddling(lengths[:, None] * model.directions, fixed.inner)
         # Without the checkpoint, reverse mode would keep a copy of the data for each direction.
         changes = lax.map(
             jax.checkpoint(partial(change, still_data)), ends.reshape(-1, moving.size)
@@ -90,7 +90,7 @@ def tangents(
     def can_be_trusted() -> Array:
         """The check has confirmed the Hessian, but not yet the mixed second derivatives."""
         move = (near.random(len(distances)) * is_curved * distances) @ model.directions
-        ends, span = near.straddling(move)
+        ends, _ = near.straddling(move, fixed.inner)
         found = lax.map(partial(slopes, still_data), ends)
         _, expected = jax.jvp(partial(slopes, still_data), (ends.mean(0),), (ends[0] - ends[1],))
         return is_exact & jnp.stack([jnp.bool_(True), *map(agree, found, expected)]).all()

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 
 from optax_rms._base.types import Tree
-from optax_rms._base.vectors import total
+from optax_rms._base.vectors import flatten
 from optax_rms._minimize.control import is_traced, namespace, on_host, while_loop
 from optax_rms._minimize.loss import Loss
 from optax_rms._minimize.problem import Point, Problem, Task
@@ -42,12 +42,9 @@ class Round(NamedTuple):
     goes_on: Array
 
 
-def begun(
-    loss: Loss, rule: Rule, task: Task, weights: Array, sizes: Array, steps: Array, best: Point
-) -> Round:
-    """A round from `weights`, with step sizes as `Rule.state_for` takes them."""
-    state = rule.state_for(loss, task, weights, sizes)
-    resolution = 1e-2 * loss.eps * (jnp.abs(weights) + rule.flat(step_sizes(state)))
+def begun(loss: Loss, weights: Array, state: Tree, steps: Array, best: Point) -> Round:
+    """A round from `weights`."""
+    resolution = 1e-2 * loss.eps * (jnp.abs(weights) + flatten(step_sizes(state), loss.dtype))
     ceiling, yes = jnp.full_like(best.value, jnp.inf), jnp.bool_(True)
     return Round(
         weights, state, steps, best, best, steps, steps, 0 * steps, ceiling, resolution, yes
@@ -58,9 +55,10 @@ def restarted(
     loss: Loss, rule: Rule, task: Task, end: Round, weights: Array, sizes: Array
 ) -> Round:
     """The next round, from as near to `weights` as one step may go."""
-    most = rule.limit("max_step_size", loss.program.params)
+    like = loss.program.params
+    most = rule.limit("max_step_size", like)
     weights = jnp.clip(weights, end.best.weights - most, end.best.weights + most)
-    return begun(loss, rule, task, weights, sizes, end.steps, end.best)
+    return begun(loss, weights, rule.state_for(task, like, weights, sizes), end.steps, end.best)
 
 
 def descend(problem: Problem, rule: Rule, first: Round, progress: Progress | None) -> Round:
@@ -96,11 +94,12 @@ def _stretch(
         value, size, age = point.value, jnp.abs(point.value), steps - now.first_step
         # A first step can leave a narrow well altogether, so no round may rise above its start.
         is_good = point.is_finite & (value <= now.ceiling)
-        updates, state = rule.step(loss, task, point, now.state, is_good)
+        updates, state = rule.step(task.box, loss.program.params, point, now.state, is_good)
         is_better = (point.is_finite | (value == -jnp.inf)) & (value <= now.best.value)
         best = optax.tree.where(is_better | (now.steps == 0), point, now.best)
         is_tiny = jnp.abs(updates) <= 2 * eps * jnp.abs(now.weights) + now.resolution
-        is_slight = jnp.abs(total(point.gradient * updates)) <= task.tolerance * size
+        # Going a little past the tolerance costs less than a check that fails.
+        is_slight = jnp.abs((point.gradient * updates).sum()) <= task.tolerance * size / 32
         quiet_steps = jnp.where(is_good & (is_tiny.all() | is_slight), now.quiet_steps + 1, 0)
         last_gain = jnp.where(value < now.best.value - task.tolerance * size, steps, now.last_gain)
         is_over = (

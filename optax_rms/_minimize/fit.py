@@ -86,11 +86,11 @@ def _prepare(loss: Loss, inputs: Inputs) -> tuple[Task, Rule, descent.Round]:
     tolerance = jnp.maximum(TOLERANCE if tolerance is None else tolerance, 8 * loss.eps)
     box = true_box if rule.options.bounds is None else true_box.just_inside(typical, loss.eps)
     task = Task(start, typical, true_box, box, tolerance.astype(loss.dtype), jnp.asarray(max_steps))
-    sizes = first_step_sizes(rule.options.sizes.learning_rate, params)
-    if state is not None:
-        sizes = rule.resumed_steps(state, loss.eps * typical)
+    weights, sizes = box.clip(start), first_step_sizes(rule.options.sizes.learning_rate, params)
+    fresh = rule.state_for(task, params, weights, sizes)
+    state = fresh if state is None else rule.resumed(fresh, state, loss.eps * typical, params)
     nowhere = Point(start, jnp.full((), jnp.inf, loss.dtype), jnp.zeros_like(start))
-    first = descent.begun(loss, rule, task, box.clip(start), sizes, jnp.int32(0), nowhere)
+    first = descent.begun(loss, weights, state, jnp.int32(0), nowhere)
     is_inside = (true_box.clip(start) == start).all() | ~jnp.isfinite(start).all()
     return task, rule, first._replace(goes_on=is_inside)
 
@@ -110,7 +110,7 @@ def _box(loss: Loss, rule: Rule, params: Tree) -> Box:
 
 def _solve(loss: Loss, watcher: Watcher | None, given: _Given) -> Outcome:
     data, task, rule, first = given
-    is_dense, progress = rule.is_matrix or task.start.size <= DENSE_SIZE, None
+    is_dense, progress = rule.family == "matrix" or task.start.size <= DENSE_SIZE, None
     if watcher is not None:
         progress = descent.Progress(watcher.every, partial(_report, loss, watcher))
     with np.errstate(all="ignore"):

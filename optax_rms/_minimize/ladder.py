@@ -109,7 +109,7 @@ def _walk(
             old.rise,
             has_risen,
             old.has_fallen | has_fallen,
-            found.first_rises > 2 * found.rises,
+            found.first_rises > 2 * (found.rises - found.remainders),
         )
         return _Walk._make(
             [
@@ -121,9 +121,7 @@ def _walk(
 
     zeros, no = xp.zeros_like(room), xp.zeros(room.shape, bool)
     is_wanted = ~no & directions.any(1)
-    start = _Walk(
-        is_wanted, zeros, zeros, zeros, no, no, no, 0 * margin, 0 * near.scale
-    )
+    start = _Walk(is_wanted, zeros, zeros, zeros, no, no, no, 0 * margin, 0 * near.scale)
     return while_loop(lambda walk: walk.is_walking.any(), rung, start)
 
 

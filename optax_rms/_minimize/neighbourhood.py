@@ -48,7 +48,7 @@ class Neighbourhood:
         gaps = self.xp.where(moves > 0, high - weights, weights - low) / self.scale
         return self.xp.where(moves == 0, np.inf, gaps / abs(moves)).min(-1)
 
-    def straddling(self, moves: Array) -> tuple[Array, Array]:
+    def straddling(self, moves: Array, middle: Array) -> tuple[Array, Array]:
         """The two ends of a central difference along each move, and how many moves lie between.
 
         Near a bound the pair is shifted, and in a narrow box it is shortened.
@@ -56,12 +56,12 @@ class Neighbourhood:
         xp, (low, high), steps = self.xp, self.problem.task.box, self.scale * moves
         spans = xp.where(steps == 0, 2, xp.minimum((high - low) / abs(steps), 2)).min(-1)[..., None]
         steps = steps * spans / 2
-        middle = xp.minimum(xp.maximum(self.point.weights, low + abs(steps)), high - abs(steps))
+        middle = xp.minimum(xp.maximum(middle, low + abs(steps)), high - abs(steps))
         return xp.stack([middle + steps, middle - steps]), spans
 
-    def differences(self, moves: Array) -> Array:
-        """The change of the gradient over each move."""
-        ends, spans = self.straddling(moves)
+    def differences(self, moves: Array, middle: Array) -> Array:
+        """The change of the gradient over each move, around the weights `middle`."""
+        ends, spans = self.straddling(moves, middle)
         gradients = self.problem.evaluate_each(ends, self.xp.stack(2 * [moves.any(-1)])).gradient
         return self._scaled(gradients[0] - gradients[1]) / spans
 
@@ -75,7 +75,7 @@ class Neighbourhood:
 
         def from_differences() -> Array:
             steps = self.eps**0.4 * reach(rows)[:, None]
-            return self.differences(steps * rows) / steps
+            return self.differences(steps * rows, self.point.weights) / steps
 
         return cond(is_exact, exact, from_differences) if loss.has_hessian else from_differences()
 

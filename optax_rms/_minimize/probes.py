@@ -35,7 +35,7 @@ class Profile(NamedTuple):
 def profile(
     near: Neighbourhood, model: Model, moves: Array, is_wanted: Array, along: Array, most: Array
 ) -> Profile:
-    """The rise of the loss at each move.
+    """The rise of the loss at each move. The moves come in two halves, one for each side.
 
     Where that is above `most`, two Newton steps `along` other directions follow a bent valley down.
     """
@@ -52,7 +52,10 @@ def profile(
             xp.where(is_lower, -(newton * gradient_changes).sum(-1) / 2, lowest.remainders),
             xp.where(count == 0, rises, lowest.first_rises),
         )
-        is_wanted = is_wanted & (lowest.first_rises > most) & along.any(-1) & (count < 2)
+        is_wanted = is_wanted & (lowest.first_rises > most).any(0) & along.any(-1) & (count < 2)
+        # A bend is the same to both sides, while the error of a Hessian from elsewhere is opposite.
+        is_paired = (count == 0) & is_wanted.all(0)[:, None]
+        newton = xp.where(is_paired, (newton[0] + newton[1]) / 2, newton)
         return count + 1, is_wanted, moves + newton, lowest
 
     unknown = xp.full(is_wanted.shape, np.nan, moves.dtype)
@@ -85,7 +88,7 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
         found = profile(near, model, moves, is_wanted, is_firmer, tilts + 2 * expected)
         rises = found.rises - tilts
         # The wall of a bent valley must not stand in for the rise of its floor.
-        is_as_expected = (rises - 2 * found.remainders >= expected / 2) & (rises <= 2 * expected)
+        is_as_expected = (rises - 2 * found.remainders >= expected / 4) & (rises <= 2 * expected)
         is_curved = old.is_pending & (is_as_expected | (is_near & (near.room(moves) < 1))).all(0)
         # A loss of 0 that comes from cancelling, like 1 − cos(w), shows no noise until it changes.
         is_unmoved = (found.first_rises == 0).any(0) & is_near
@@ -103,7 +106,8 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
 def confirm(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) -> Array:
     """A distance along each direction over which the gradient changes as the model says, to 1%.
 
-    They are all 0 if there is none. A custom derivative can be right while its own is wrong.
+    They are all 0 if there is none. A custom derivative can be right while its own is wrong, and
+    in a bent valley the curvature can differ at Newton's point, which is the answer.
     """
     xp, directions, signs = near.xp, model.directions, near.random(len(is_curved))
     distances = xp.sqrt(2 * RISE * margin / abs(model.curvatures))
@@ -111,12 +115,13 @@ def confirm(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) 
     distances = xp.where(is_curved, distances, nearby)
     move, expected = (signs * distances) @ directions, signs * distances * model.curvatures
 
+    middle = near.point.weights + near.scale * model.newton_step(near.gradient, is_curved)
     # A longer difference gets above the noise, and a shorter one stays within the quadratic.
     factors = xp.asarray(8.0 ** np.array([0, 1, -1, 2, -2, 3, 4, 5]), move.dtype)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         factor = factors[carry[0]]
-        found = directions @ near.differences(factor * move) / factor
+        found = directions @ near.differences(factor * move, middle) / factor
         return carry[0] + 1, (distances * abs(found - expected) <= 0.01 * RISE * margin).all()
 
     def goes_on(carry: tuple[Array, Array]) -> Array:

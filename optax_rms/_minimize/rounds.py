@@ -76,11 +76,13 @@ def fit(
         )
         has_gained = xp.minimum(best.value, polished.value) < old.best.value - verdict.margin
         idle_rounds = xp.where(has_gained, 0, old.idle_rounds + 1)
-        goes_on = ~verdict.has_converged & (idle_rounds < _IDLE_ROUNDS)
+        # A model that is too rough for derivatives gets one more try, from Newton's point.
+        is_final = verdict.has_converged & (verdict.tested.distances.any() | ~has_gained)
+        goes_on = ~is_final & (idle_rounds < _IDLE_ROUNDS)
         goes_on &= descent.is_sound(seen.task, best) & (steps < seen.task.max_steps)
 
         def restart(_: Round) -> Round:
-            sizes = restart_steps(near, verdict, rule.is_matrix)
+            sizes = restart_steps(near, verdict, rule.family == "matrix")
             return loss.compiled(descent.restarted)(rule, task, end, polished.weights, sizes)
 
         new = when(goes_on, restart, end)

@@ -1,6 +1,7 @@
 """The rules that a fit can run, behind what its rounds need of any of them."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import Array
 from optax_rms._base.arguments import STATIC
 from optax_rms._base.types import Transformation, Tree
 from optax_rms._base.vectors import common_dtype, flatten, unflatten
-from optax_rms._minimize.loss import Loss
-from optax_rms._minimize.problem import Point, Task
+from optax_rms._minimize.problem import Box, Point, Task
+from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
 from optax_rms._optimizers.matrix_rprop import transform as matrix_rprop
 from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._optimizers.rprop import transform as rprop
@@ -18,79 +19,85 @@ from optax_rms._optimizers.rprop.options import Options
 from optax_rms._state.api import read_state, step_sizes, write_state
 
 NEVER = 2**31 - 1
+Family: TypeAlias = Literal["matrix", "kronecker", "rprop"]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Rule:
-    """A rule that retreats, on the weights as one vector."""
+    """A rule that retreats, for the weights as one vector. `like` is always the parameters' tree."""
 
     options: Options
-    is_matrix: bool = field(metadata=STATIC)
+    family: Family = field(metadata=STATIC)
 
     @property
     def patience(self) -> int:
         """How many negligible steps in a row make it worth checking for a minimum."""
-        return 2 if self.is_matrix else 10
+        return 2 if self.family == "matrix" else 10
 
     @property
     def longest_round(self) -> int:
         """A rule that keeps to the axes crawls along a valley, and needs Newton's step."""
-        return NEVER if self.is_matrix else 1000
+        return 1000 if self.family == "rprop" else NEVER
 
     def limit(self, name: str, like: Tree) -> Array:
         size_at = self.options.size_for(name, like)
-        return self.flat(
-            jax.tree.map_with_path(lambda at, w: jnp.full(w.shape, size_at[at], w.dtype), like)
-        )
+        sizes = jax.tree.map_with_path(lambda at, w: jnp.full(w.shape, size_at[at], w.dtype), like)
+        return flatten(sizes, common_dtype(like))
 
-    def flat(self, tree: Tree) -> Array:
-        return flatten(tree, common_dtype(tree))
+    def _own_form(self, vector: Array, like: Tree) -> Tree:
+        """Only Kronecker Rprop needs the leaves. The others are quicker on one array."""
+        return unflatten(vector, like) if self.family == "kronecker" else vector
 
-    def _transformation(self, loss: Loss, task: Task) -> Transformation:
-        box = None if self.options.bounds is None else tuple(task.box)
-        sizes = self.options.sizes
-        if self.is_matrix:
-            return matrix_rprop.build(
-                matrix_rprop.Options(None, sizes.eta_minus, sizes.eta_plus, box, retreat=True)
+    def _transformation(self, box: Box, like: Tree) -> Transformation:
+        sizes, bounds = self.options.sizes, None
+        if self.options.bounds is not None:
+            bounds = self._own_form(box.low, like), self._own_form(box.high, like)
+        if self.family != "rprop":
+            kind, most = (
+                (MatrixState, None) if self.family == "matrix" else (KroneckerState, jnp.inf)
             )
-        least, most = (self.limit(f"{m}_step_size", loss.program.params) for m in ("min", "max"))
+            etas = sizes.eta_minus, sizes.eta_plus
+            return matrix_rprop.build(matrix_rprop.Options(kind, None, *etas, bounds, True, most))
+        least, most = self.limit("min_step_size", like), self.limit("max_step_size", like)
         first = jnp.clip(1.0, least, most)
         sizes = sizes._replace(learning_rate=first, min_step_size=least, max_step_size=most)
-        return rprop.build(replace(self.options, sizes=sizes, bounds=box))
+        return rprop.build(replace(self.options, sizes=sizes, bounds=bounds))
 
     def step(
-        self, loss: Loss, task: Task, point: Point, state: Tree, is_good: Array
-    ) -> tuple[Tree, Tree]:
+        self, box: Box, like: Tree, point: Point, state: Tree, is_good: Array
+    ) -> tuple[Array, Tree]:
         """The rule's update and next state. It retreats from a point that is not good."""
-        tx, value = self._transformation(loss, task), jnp.where(is_good, point.value, jnp.inf)
-        return tx.update(point.gradient, state, point.weights, value=value)
+        gradient, weights = (self._own_form(x, like) for x in (point.gradient, point.weights))
+        tx, value = self._transformation(box, like), jnp.where(is_good, point.value, jnp.inf)
+        updates, state = tx.update(gradient, state, weights, value=value)
+        return flatten(updates, value.dtype), state
 
-    def state_for(self, loss: Loss, task: Task, weights: Array, steps: Array) -> Tree:
+    def state_for(self, task: Task, like: Tree, weights: Array, steps: Array) -> Tree:
         """A new state, from a vector of step sizes, or from a matrix with a step in each row."""
-        state = self._transformation(loss, task).init(weights)
-        if not self.is_matrix:
-            return write_state(state, step_size=steps)
+        state = self._transformation(task.box, like).init(self._own_form(weights, like))
+        if self.family != "matrix":
+            return write_state(state, step_size=self._own_form(steps, like))
         if steps.ndim == 1:
             return state._replace(step_matrix=jnp.diag(steps))
         # A weight on a bound must be able to move again, so it takes one of the rows that are empty.
         is_empty, is_left = ~steps.any(1), ~steps.any(0)
         is_own = is_empty[:, None] & is_left & (is_empty.cumsum()[:, None] == is_left.cumsum())
-        sizes = loss.eps**0.5 * (jnp.abs(weights) + task.typical)
+        sizes = jnp.finfo(steps.dtype).eps ** 0.5 * (jnp.abs(weights) + task.typical)
         return state._replace(step_matrix=jnp.where(is_own, sizes, steps).T)
 
-    def resumed_steps(self, state: Tree, least: Array) -> Array:
-        """An earlier result's steps. The rest of its state is for its last point, not its best."""
-        sizes = flatten(step_sizes(state), least.dtype)
-        usable = jnp.maximum(sizes, least)
-        if not (self.is_matrix and isinstance(state, MatrixState)):
-            return usable
-        factors = usable / jnp.where(sizes > 0, sizes, 1)
-        return (factors[:, None] * state.step_matrix).T.astype(usable.dtype)
+    def resumed(self, fresh: Tree, state: Tree, least: Array, like: Tree) -> Tree:
+        """`fresh` with an earlier result's steps. The rest of that is not for its best point."""
+        if type(state) is type(fresh) and self.family != "rprop":
+            fresh = fresh._make([*fresh[:2], state[2].astype(least.dtype), fresh[3]])
+        sizes = jnp.maximum(flatten(step_sizes(state), least.dtype), least)
+        return write_state(fresh, step_size=self._own_form(sizes, like))
 
     def as_tree(self, state: Tree, params: Tree) -> Tree:
         """The state of the rule on a vector, as that of the same rule on the parameters."""
-        if isinstance(state, MatrixState):
+        if self.family == "kronecker":
+            return state
+        if self.family == "matrix":
             origins, gradients = (
                 unflatten(x, params) for x in (state.origins, state.last_gradients)
             )

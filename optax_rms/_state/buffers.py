@@ -17,6 +17,7 @@ from optax_rms._base.types import Tree
 from optax_rms._engine import checks
 from optax_rms._engine.creation import nearest_codes, placed_like
 from optax_rms._engine.leaf import compiled
+from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
 from optax_rms._optimizers.matrix_rprop import state as matrix_state
 from optax_rms._optimizers.rmsprop.state import (
     ScaleByRmsWithCountState,
@@ -54,7 +55,7 @@ _FIELDS: dict[type, dict[str, str]] = {
 }
 # Each other stage is read and written by the module that defines it.
 _VIEWS = dict.fromkeys(get_args(rprop_state.State), rprop_state)
-_VIEWS[matrix_state.MatrixState] = matrix_state
+_VIEWS |= dict.fromkeys((matrix_state.MatrixState, KroneckerState), matrix_state)
 
 
 def is_rprop(stage: Stage) -> bool:

@@ -12,6 +12,7 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 from optax_rms._base.trees import Place, place_of
 from optax_rms._base.types import Tree
 from optax_rms._optimizers.compensation.api import CompensationState
+from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
 from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._state import buffers
@@ -27,7 +28,7 @@ _SCHEDULES = (
     type(jax.eval_shape(optax.add_decayed_weights(_RATE).init, ())),
 )
 # These may be left behind, since another storage or variant has no use for them.
-_OPTIONAL = ("dither", "last_value", "step_matrix", "last_gradients")
+_OPTIONAL = ("dither", "last_value", "step_matrix", "step_factors", "last_gradients")
 
 
 class Extra(NamedTuple):
@@ -132,7 +133,8 @@ def _leaves(stage: Stage) -> Iterator[Extra]:
         elif field in nesting or (stage.is_ours and field not in ("count", *_OPTIONAL)):
             continue
         elif buffers.is_rprop(stage):  # a matrix fits only the same parameters, in the same order
-            owner = tuple(_places(buffers.shapes(stage))) if isinstance(node, MatrixState) else None
+            is_matrix = isinstance(node, MatrixState | KroneckerState)
+            owner = tuple(_places(buffers.shapes(stage))) if is_matrix else None
         for path, leaf in jax.tree.leaves_with_path(value):
             place = place_of(path)
             yield Extra((owner, field, place), stage, field, place, (*at, *path), leaf)

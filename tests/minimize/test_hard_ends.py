@@ -122,7 +122,9 @@ def test_a_softmax_with_free_intercepts(pixels, each_precision):
 
     slope, result = jax.grad(fit, has_aux=True)(1.0)
     assert result.converged
-    assert slope == pytest.approx((fit(jnp.array(1.05))[0] - fit(jnp.array(0.95))[0]) / 0.1, rel=0.01)
+    assert slope == pytest.approx(
+        (fit(jnp.array(1.05))[0] - fit(jnp.array(0.95))[0]) / 0.1, rel=0.01
+    )
 
 
 @pytest.mark.parametrize("idle", [lambda w: 0, lambda w: 0 * w], ids=["unread", "times zero"])

@@ -144,7 +144,9 @@ def decay():
         controller = diffrax.PIDController(rtol=1e-4, atol=1e-6)
         settings = {"stepsize_controller": controller, "adjoint": getattr(diffrax, adjoint)()}
         saved = diffrax.SaveAt(ts=t)
-        path = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 6, 0.1, 1.0, p, saveat=saved, throw=False, **settings)
+        path = diffrax.diffeqsolve(
+            term, diffrax.Tsit5(), 0, 6, 0.1, 1.0, p, saveat=saved, throw=False, **settings
+        )
         return jnp.sum((path.ys - y) ** 2)
 
     return loss

@@ -1,12 +1,13 @@
 """Matrix Rprop's public factory."""
 
 from optax_rms._base.types import Scalar, Transformation, Tree
+from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._optimizers.matrix_rprop.transform import Options, build
 
 
 def matrix_rprop(
     learning_rate: Tree = None,
-    eta_minus: Scalar = 0.5,
+    eta_minus: Scalar = 0.2,
     eta_plus: Scalar = 1.2,
     *,
     bounds: tuple[Tree, Tree] | None = None,
@@ -16,13 +17,14 @@ def matrix_rprop(
 
     ```text
     u = unit(Bᵀg)      u′ = unit(Bᵀg′)      c = u·u′
-    h = (u + u′)/2     f = (u − u′)/2       γ = (η⁺ if c > 0 else η⁻)^(|c|/2)
+    h = (u + u′)/2     f = (u − u′)/2       γ = (1.5 if c > 0 else 0.5)^(|c|/2)
     B = γ·B·(I + (η⁺−1)·hhᵀ + (η⁻−1)·ffᵀ)
     w −= B·unit(Bᵀg)
     ```
 
     All the parameters form one vector, g′ is the gradient before this one, and unit(x) = x/‖x‖.
-    B stays as it is while g or g′ is 0. It has n² elements, so `init` refuses more than 4,096
+    With other factors, γ's two bases are η⁺ + s − η⁻ and s = max(η⁻, ½). A row of B stays as it is
+    while its weight's gradient is 0. B has n² elements, so `init` refuses more than 4,096
     parameters. Like `rprop`, it is meant for full batches. A gradient that is not finite makes
     every update NaN and leaves the state alone, and a gradient of None counts as 0.
 
@@ -30,7 +32,7 @@ def matrix_rprop(
       learning_rate: The diagonal of the first B: a number, or a tree prefix of numbers, arrays and
         None. None means 1% of each weight that `init` is given, or 0.01 where that is 0.
       eta_minus: η⁻, in (0, 1).
-      eta_plus: η⁺, above 1.
+      eta_plus: η⁺, at least 1.
       bounds: `(low, high)`, as for `rprop`. A weight that is pressed against one stands still.
       retreat: If True, a gradient or a `value=` that is not finite sends the weights back toward
         the last good point and shrinks B, as for `rprop`.
@@ -54,4 +56,4 @@ def matrix_rprop(
       those of Riedmiller and Braun (1993), cited under `rprop`. Shrinking along f is the idea of
       Shor's r-algorithm (Shor and Zhurbenko, 1971).
     """
-    return build(Options(learning_rate, eta_minus, eta_plus, bounds, retreat))
+    return build(Options(MatrixState, learning_rate, eta_minus, eta_plus, bounds, retreat))

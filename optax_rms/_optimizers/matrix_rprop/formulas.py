@@ -1,9 +1,25 @@
-"""Matrix Rprop, on all the parameters as one vector. `steps` is the matrix B."""
+"""Matrix and Kronecker Rprop, on all the parameters as one vector, with B as its `blocks`."""
+
+from functools import partial, reduce
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from optax_rms._base.vectors import largest, times, total, unit
+from optax_rms._base.numerics import at_least, at_most, root
+from optax_rms._base.vectors import inverse, largest, product, times_each, unit
+from optax_rms._optimizers.matrix_rprop.blocks import Block, fold, for_each, split, unfold
+
+Terms: TypeAlias = list[tuple[Array, Array]]
+
+
+class _Shared(NamedTuple):
+    """What a step works out once, over all the blocks."""
+
+    gains: tuple[Array, Array]  # η⁺ − 1 and η⁻ − 1
+    log_gamma: Array
+    retreat: Array
 
 
 def first_step_sizes(weights: Array) -> Array:
@@ -12,30 +28,125 @@ def first_step_sizes(weights: Array) -> Array:
     return jnp.where(sizes >= jnp.finfo(sizes.dtype).tiny, sizes, 0.01)
 
 
-def direction(steps: Array, g: Array) -> Array:
-    """unit(Bᵀg), which stands in for the sign of the gradient."""
-    return unit(times(steps.T, g / largest(g)))  # or the product could overflow
+def step(
+    blocks: list[Block], g: Array, last_g: Array, eta_minus: Array, eta_plus: Array, retreat: Array
+) -> tuple[list[Block], Array]:
+    """B, lengthened along what held and shortened along what flipped, and its move.
+
+    `retreat` is 1, or else g is 0 and it shrinks all of B.
+    """
+    g, last_g = (x / largest(x) for x in (g, last_g))  # or the products could overflow
+    pairs = for_each(_transpose_times, blocks, split(blocks, g), split(blocks, last_g))
+    u, last_u = (unit(jnp.concatenate(parts)) for parts in zip(*pairs, strict=True))
+    c, held, flipped = (u * last_u).sum(), (u + last_u) / 2, (u - last_u) / 2
+    adapts = (u.any() & last_u.any()).astype(g.dtype)
+    # Whatever the bracket shrinks beyond a half, γ gives back while the direction holds.
+    shrink = at_least(eta_minus, 0.5)
+    log_gamma = jnp.log(jnp.where(c > 0, eta_plus + shrink - eta_minus, shrink)) * jnp.abs(c) / 2
+    shared = _Shared((adapts * (eta_plus - 1), adapts * (eta_minus - 1)), log_gamma, retreat)
+    parts = (split(blocks, x) for x in (g, held, flipped))
+    stepped = for_each(partial(_step_block, shared), blocks, *parts)
+    blocks, squares, moves = map(list, zip(*stepped, strict=True))
+    return blocks, -jnp.concatenate(moves) * inverse(root(sum(squares)))
 
 
-def adapted(steps: Array, g: Array, last_g: Array, eta_minus: Array, eta_plus: Array) -> Array:
-    """B, lengthened along what held since the last gradient and shortened along what flipped."""
-    u, last_u = direction(steps, g), direction(steps, last_g)
-    c = total(u * last_u)
-    held, flipped = (u + last_u) / 2, (u - last_u) / 2
-    gamma = jnp.exp(jnp.where(c > 0, jnp.log(eta_plus), jnp.log(eta_minus)) * jnp.abs(c) / 2)
-    new = gamma * (
-        steps
-        + (eta_plus - 1) * jnp.outer(times(steps, held), held)
-        + (eta_minus - 1) * jnp.outer(times(steps, flipped), flipped)
-    )
-    return jnp.where(total(u * u) * total(last_u * last_u) > 0, new, steps)
+def _is_one_matrix(block: Block) -> bool:
+    """A vector's factor is far larger than the vector, so each pass over it counts."""
+    return [factor.ndim for factor in block] == [2]
 
 
-def in_range(steps: Array) -> Array:
-    """B, with any row scaled back that is about to underflow or overflow, and never to return."""
-    info, size = jnp.finfo(steps.dtype), largest(steps)
-    return steps * (jnp.clip(size, info.tiny / info.eps, info.max * info.eps) / size)
+def _times(factors: Block, x: Array) -> Array:
+    """The Kronecker product of the factors, times x."""
+    for axis, factor in enumerate(factors):
+        columns = unfold(x, axis)
+        columns = factor[:, None] * columns if factor.ndim == 1 else product(factor, columns)
+        x = fold(columns, axis, x.shape)
+    return x
 
 
-def move(steps: Array, g: Array) -> Array:
-    return -times(steps, direction(steps, g))
+def _transpose_times(block: Block, *gradients: Array) -> list[Array]:
+    if _is_one_matrix(block):
+        return times_each(block[0], list(gradients), transposed=True)
+    return [_times([factor.T for factor in block], g).ravel() for g in gradients]
+
+
+def _step_block(
+    shared: _Shared, block: Block, g: Array, *parts: Array
+) -> tuple[Block, Array, Array]:
+    """The new block, with its parts of ‖Bᵀg‖² and of B·Bᵀg for the new B, up to a common factor.
+
+    A factor's bracket is I plus a sum, over what held and what flipped, of weighted·partᵀ. The new
+    Bᵀg is the brackets times the old one.
+    """
+    share = inverse(sum(map(jnp.square, parts)).sum())
+    terms = [(gain * share * part, part) for gain, part in zip(shared.gains, parts, strict=True)]
+    adapt = _adapt_in_one_pass if _is_one_matrix(block) else _adapt
+    gamma = jnp.exp(shared.log_gamma / len(block))
+    block, direction, move = adapt(block, terms, gamma, shared.retreat, g, sum(parts))
+    return block, jnp.square(direction).sum(), move.ravel()
+
+
+def _scales(g: Array, gamma: Array, rest: Array | int, sizes: Array) -> tuple[Array, Array]:
+    """For each row: whether it adapts, and what it is multiplied by.
+
+    A row whose gradients are all 0 takes only `rest`. One that is about to underflow or overflow,
+    and never to return, is scaled back.
+    """
+    adapts, info = (g != 0).any(1), jnp.finfo(g.dtype)
+    sizes = jnp.where(sizes >= info.tiny, sizes, 1)
+    in_range = jnp.clip(sizes, info.tiny / info.eps, info.max * info.eps) / sizes
+    return adapts, jnp.where(adapts, gamma, rest) * in_range
+
+
+def _adapt(
+    block: Block, terms: Terms, gamma: Array, retreat: Array, g: Array, u: Array
+) -> tuple[Block, Array, Array]:
+    """γ·L·bracket for each factor L, the new direction, and the new block times that."""
+    brackets, new = [], []
+    for axis, factor in enumerate(block):
+        weighted, parts = (unfold(jnp.stack(x), axis + 1) for x in zip(*terms, strict=True))
+        if factor.ndim == 1:
+            brackets.append(1 + (weighted * parts).sum(1))
+        else:
+            brackets.append(jnp.eye(len(factor), dtype=g.dtype) + product(weighted, parts.T))
+        rows, adapted = unfold(factor, 0), _times([factor], unfold(brackets[-1], 0))
+        adapts, scales = _scales(
+            unfold(g, axis), gamma, 1 if axis else retreat, largest(rows)[:, 0]
+        )
+        new.append(
+            (scales[:, None] * jnp.where(adapts[:, None], adapted, rows)).reshape(factor.shape)
+        )
+    direction = _times(brackets, u)
+    return new, direction, _times(new, direction)
+
+
+def _adapt_in_one_pass(
+    block: Block, terms: Terms, gamma: Array, retreat: Array, g: Array, u: Array
+) -> tuple[Block, Array, Array]:
+    """The same without forming the bracket, which differs from I in only two directions."""
+    (matrix,), (weighted, parts) = block, zip(*terms, strict=True)
+    direction = u + sum(x * (part * u).sum() for x, part in terms)
+    # A row's product with a jumble of numbers tells about how long it is.
+    jumble = jnp.asarray(np.cos(np.arange(len(u)) ** 2.0), u.dtype)
+    *changes, move, sizes = times_each(matrix, [*weighted, direction, jumble])
+    sizes = abs(sizes) + abs(move)
+    # Rounding gives a flat direction a slight slope, which the steps would follow for ever. So where
+    # the terms of Bᵀg cancel to half of their digits, B is only halved along that direction.
+    overlaps = [(part * direction).sum() for part in parts]
+    least = jnp.finfo(u.dtype).eps ** 0.5 * (abs(g) * sizes).sum() * root((direction**2).sum())
+    is_rounding = abs((g * move).sum()) < least
+    adapts, scales = _scales(g[:, None], jnp.where(is_rounding, 1, gamma), retreat, sizes)
+    halving = -0.5 * inverse(sum(overlaps)) * move
+    for change, part, overlap in zip(changes, parts, overlaps, strict=True):
+        change = jnp.where(adapts, jnp.where(is_rounding, halving, change), 0)
+        matrix, move = matrix + jnp.outer(change, part), move + change * overlap
+    return [scales[:, None] * matrix], direction, scales * move
+
+
+def capped(block: Block, max_step_size: Array) -> Block:
+    """The factors with the same largest entry, and the product of those held to the ceiling."""
+    sizes = [jnp.abs(factor).max() for factor in block]
+    tiny, power = float(jnp.finfo(sizes[0].dtype).tiny), 1 / len(block)
+    each = reduce(jnp.multiply, (at_least(size, tiny) ** power for size in sizes))
+    each = at_most(each, max_step_size**power)
+    return [factor * (each * inverse(size)) for factor, size in zip(block, sizes, strict=True)]

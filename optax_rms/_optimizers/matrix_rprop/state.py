@@ -1,18 +1,23 @@
-"""Matrix Rprop's state, and its view as a step size for each parameter."""
+"""Matrix Rprop's state, and the view of it or of Kronecker Rprop's as a step size for each weight."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from optax_rms._base.numerics import nan_where
 from optax_rms._base.types import Tree
-from optax_rms._base.vectors import flatten, length, unflatten
+from optax_rms._base.vectors import common_dtype, flatten, unflatten
 from optax_rms._engine.creation import placed_like
 from optax_rms._engine.leaf import compiled
+from optax_rms._optimizers.matrix_rprop.blocks import Block, Plan, reach, unpack, with_reach
+
+# `MatrixState` or `KroneckerState`. They have the same methods, and B is the third field of each.
+State: TypeAlias = Any
 
 
 class MatrixState(NamedTuple):
@@ -30,26 +35,65 @@ class MatrixState(NamedTuple):
     step_matrix: Array
     last_gradients: Tree
 
+    @staticmethod
+    def plan(like: Tree) -> Plan:
+        size = max(size_of(like), 1)  # Orbax saves no empty array
+        return [[(size, size)]]
 
-def shapes(state: MatrixState) -> Tree:
+    @staticmethod
+    def pack(blocks: list[Block]) -> Array:
+        return blocks[0][0]
+
+
+def size_of(tree: Tree) -> int:
+    """Unlike `optax.tree.size`, this takes leaves that are mere shapes."""
+    return sum(map(np.size, jax.tree.leaves(tree)))
+
+
+def shapes(state: State) -> Tree:
     """A tree that is shaped like the parameters, after any leading axes."""
     return state.last_gradients
 
 
-def _matrix(state: MatrixState) -> Array:
-    return jax.tree.leaves(state.step_matrix)[0]  # Flax NNX boxes it
+def _for_each_run(function: Callable[..., Array], state: State, *vectors: Array) -> Array:
+    """`function(blocks, *vectors)`, over any leading axes that `vmap` or `scan` has added."""
+    (steps,) = jax.tree.leaves(state[2])  # Flax NNX boxes it
+    plan = state.plan(_one_run(state))
+
+    def for_one(steps: Array, *vectors: Array) -> Array:
+        return function(unpack(plan, steps), *vectors)
+
+    return reduce(lambda f, _: jax.vmap(f), _leading(state), for_one)(steps, *vectors)
+
+
+def _leading(state: State) -> tuple[int, ...]:
+    return jax.tree.leaves(state[2])[0].shape[: -2 if isinstance(state, MatrixState) else -1]
+
+
+def _one_run(state: State) -> Tree:
+    count = len(_leading(state))
+    return jax.tree.map(
+        lambda x: jnp.zeros(x.shape[count:], x.dtype) if count else x, shapes(state)
+    )
 
 
 @compiled()
-def read(state: MatrixState) -> dict[str, Tree]:
-    """Each parameter's reach: the furthest that one step can take it, which is its row's length."""
-    reach, like = length(_matrix(state)), shapes(state)
-    if reach.ndim > 1:  # from vmap or scan
-        like = jax.tree.map(lambda x: jnp.zeros(x.shape[reach.ndim - 1 :], x.dtype), like)
-    return {"step_size": unflatten(reach, like)}
+def read(state: State) -> dict[str, Tree]:
+    """Each parameter's reach: the furthest that one step can take it."""
+    return {"step_size": unflatten(_for_each_run(reach, state), _one_run(state))}
 
 
-def read_origins(state: MatrixState) -> Tree:
+@compiled()
+def _with_reach(state: State, sizes: Array, old_sizes: Array) -> Array:
+    def rescale(blocks: list[Block], sizes: Array) -> Array:
+        return state.pack(with_reach(blocks, sizes))
+
+    (steps,) = jax.tree.leaves(state[2])
+    is_same = (sizes == old_sizes).all()  # so that writing what was read changes nothing
+    return jnp.where(is_same, steps, _for_each_run(rescale, state, sizes))
+
+
+def read_origins(state: State) -> Tree:
     """Each weight's origin, or NaN where it has none."""
     if state.origins is None:
         return None
@@ -59,20 +103,14 @@ def read_origins(state: MatrixState) -> Tree:
     )
 
 
-def write(state: MatrixState, values: Callable[[str], list[Array | None]]) -> MatrixState:
+def write(state: State, values: Callable[[str], list[Array | None]]) -> State:
     """`state` with `values(name)` in the leaves of each buffer, except where a value is None."""
-    matrix, olds = _matrix(state), jax.tree.leaves(read(state))
-    flat = partial(flatten, dtype=matrix.dtype, leading=matrix.shape[:-2])
-
-    sizes = values("step_size")
+    olds, sizes = jax.tree.leaves(read(state)), values("step_size")
+    flat = partial(flatten, dtype=common_dtype(olds), leading=_leading(state))
     if any(size is not None for size in sizes):
         news = [old if new is None else new for old, new in zip(olds, sizes, strict=True)]
-        new, old = (flat(x)[..., None] for x in (news, olds))
-        # A row keeps its direction. One that has none goes along its own axis.
-        axes = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-        rows = jnp.where(old > 0, matrix / jnp.where(old > 0, old, 1), axes)
-        scaled = jnp.where(new == old, matrix, jnp.maximum(new, 0) * rows)
-        state = state._replace(step_matrix=jax.tree.map(lambda _: scaled, state.step_matrix))
+        steps = _with_reach(state, flat(news), flat(olds))
+        state = state._make([*state[:2], jax.tree.map(lambda _: steps, state[2]), state[3]])
     if state.origins is None:
         return state
     origins = [origin for origin in values("origin") if origin is not None]

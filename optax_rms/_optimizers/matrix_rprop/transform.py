@@ -1,24 +1,27 @@
-"""Matrix Rprop's options, and the transformation that joins them to its formulas."""
+"""The options of matrix and Kronecker Rprop, and the transformation that guards their formulas."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, keystr
 
-from optax_rms._base.arguments import POSITIVE, STATIC, check_prefix
-from optax_rms._base.numerics import at_least_tiny, clamp_setting, nan_where, narrow, working_dtype
-from optax_rms._base.trees import all_of, broadcast_prefix
+from optax_rms._base.arguments import LIMIT, POSITIVE, STATIC, check_prefix
+from optax_rms._base.numerics import at_least_tiny, clamp_setting, nan_where, narrow
+from optax_rms._base.trees import all_of, broadcast_prefix, leaves_by_path, picked
 from optax_rms._base.types import Scalar, Transformation, Tree
 from optax_rms._base.vectors import common_dtype, flatten, unflatten
 from optax_rms._engine import checks, creation
 from optax_rms._engine.leaf import compiled
+from optax_rms._engine.skipping import filled
 from optax_rms._optimizers import bounds
 from optax_rms._optimizers.bounds import Bounds
 from optax_rms._optimizers.matrix_rprop import formulas
-from optax_rms._optimizers.matrix_rprop.state import MatrixState
+from optax_rms._optimizers.matrix_rprop.blocks import Block, diagonal, for_each, unpack
+from optax_rms._optimizers.matrix_rprop.state import MatrixState, State, size_of
 from optax_rms._optimizers.rprop import options as rprop
 from optax_rms._storage import WHOLE
 
@@ -28,35 +31,32 @@ MOST_PARAMETERS = 4096
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `matrix_rprop`."""
+    """The class of the state, and the arguments of the factory. Matrix Rprop has no ceiling."""
 
+    kind: State = field(metadata=STATIC)
     learning_rate: Tree
     eta_minus: Scalar
     eta_plus: Scalar
     bounds: Bounds | None = None
     retreat: bool = field(default=False, metadata=STATIC)
+    max_step_size: Tree = None
 
     def check(self) -> None:
         """Raises for what is wrong whatever the parameters are."""
         rprop.check_adaptation(self.learning_rate, self.eta_minus, self.eta_plus)
         check_prefix("learning_rate", self.learning_rate, POSITIVE, True)
+        check_prefix("max_step_size", self.max_step_size, LIMIT, False)
         bounds.check(self.bounds)
 
 
-def _size(tree: Tree) -> int:
-    """Unlike `optax.tree.size`, this takes leaves that are mere shapes."""
-    return sum(map(np.size, jax.tree.leaves(tree)))
-
-
-def check_size(params: Tree) -> int:
-    """The number of parameters, unless their matrix would be too large."""
-    size = _size(params)
+def check_size(params: Tree) -> None:
+    """Raises if the parameters' matrix would be too large."""
+    size = size_of(params)
     if size > MOST_PARAMETERS:
         raise ValueError(
             f"params has {size:,} numbers, but matrix Rprop keeps a matrix of that size squared, "
-            f"and takes at most {MOST_PARAMETERS:,}. Use optax_rms.rprop, whose state is linear."
+            f"and takes at most {MOST_PARAMETERS:,}. Use optax_rms.kronecker_rprop."
         )
-    return size
 
 
 def first_step_sizes(learning_rate: Tree, params: Tree) -> Array:
@@ -74,32 +74,66 @@ def first_step_sizes(learning_rate: Tree, params: Tree) -> Array:
     return flatten(jax.tree.map_with_path(first, params), dtype)
 
 
+def _capped(options: Options, blocks: list[Block], like: Tree) -> list[Block]:
+    """Kronecker Rprop's blocks, each held to its leaf's ceiling."""
+    if options.max_step_size is None or not size_of(like):
+        return blocks
+    dtype, ceiling_at = (
+        common_dtype(like),
+        one_for_each("max_step_size", options.max_step_size, like),
+    )
+    least = float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)  # from 0, no step could return
+    ceilings = [ceiling_at[path] for path, leaf in leaves_by_path(like).items() if np.size(leaf)]
+    return for_each(formulas.capped, blocks, [clamp_setting(x, dtype, least) for x in ceilings])
+
+
+def one_for_each(name: str, prefix: Tree, params: Tree) -> dict[KeyPath, Any]:
+    """The number that a tree prefix holds for each leaf."""
+    found = broadcast_prefix(name, prefix, params)
+    for path, value in found.items():
+        if value is None or np.ndim(value):
+            raise TypeError(
+                f"{name} is {value} for params{keystr(path)}, but Kronecker Rprop needs one number "
+                "for each leaf."
+            )
+    return found
+
+
+@compiled()
+def first_steps(options: Options, sizes: Array, like: Tree) -> Array:
+    """A diagonal B that is as near to `sizes` as its form allows."""
+    blocks = diagonal(options.kind.plan(like), sizes if sizes.size else jnp.zeros(1, sizes.dtype))
+    return options.kind.pack(_capped(options, blocks, like))
+
+
 def _init(options: Options, params: Tree) -> Tree:
-    size = check_size(params)
+    if options.kind is MatrixState:
+        check_size(params)
+    elif options.learning_rate is not None:
+        one_for_each("learning_rate", options.learning_rate, params)
     rprop.check_real(params)
     bounds.of_each(options.bounds, params)
     gradients = creation.constant(WHOLE, "last_gradients", params, 0)
     weights = jax.tree.map(
         lambda w, zeros: zeros if isinstance(w, jax.ShapeDtypeStruct) else w, params, gradients
     )
-    sizes = first_step_sizes(options.learning_rate, weights)
-    # Orbax saves no empty array.
-    matrix = jnp.diag(sizes) if size else jnp.zeros((1, 1), sizes.dtype)
+    steps = first_steps(options, first_step_sizes(options.learning_rate, weights), gradients)
     if not options.retreat:
-        return MatrixState(None, None, matrix, gradients)
+        return options.kind(None, None, steps, gradients)
     origins = creation.constant(WHOLE, "origins", params, 0)
-    return MatrixState(jnp.bool_(False), origins, matrix, gradients)
+    return options.kind(jnp.bool_(False), origins, steps, gradients)
 
 
-def _assert_state(options: Options, state: MatrixState) -> Tree:
+def _assert_state(options: Options, state: State) -> Tree:
     """Gives each leaf's shape and working dtype."""
     expected = "a tree, for retreat=True" if options.retreat else "None, for retreat=False"
     fits = (state.has_origins is not None) == options.retreat
     checks.assert_state(fits, "State origins", state.origins, expected)
     names = ["last_gradients", *["origins"] * options.retreat]
     like = checks.assert_buffers(dict.fromkeys(names, WHOLE.layout), state._asdict())
-    size = max(_size(like), 1)
-    checks.assert_array("step_matrix", state.step_matrix, (size, size), [common_dtype(like)])
+    blocks = [[jax.ShapeDtypeStruct(s, bool) for s in block] for block in state.plan(like)]
+    shape = jax.eval_shape(state.pack, blocks).shape
+    checks.assert_array(state._fields[2], state[2], shape, [common_dtype(like)])
     if state.has_origins is not None:
         checks.assert_array("has_origins", state.has_origins, (), [bool])
     return like
@@ -107,50 +141,39 @@ def _assert_state(options: Options, state: MatrixState) -> Tree:
 
 @compiled()
 def _update(
-    options: Options, grads: Tree, state: MatrixState, weights: Tree, value: Scalar | None
-) -> tuple[Tree, MatrixState]:
+    options: Options, grads: Tree, state: State, weights: Tree, value: Scalar | None
+) -> tuple[Tree, State]:
     like = _assert_state(options, state)
     checks.assert_gradients(grads, like, weights)
-    if not jax.tree.leaves(grads):
+    if not size_of(grads):
         return grads, state
-    dtype, old = common_dtype(like), state.step_matrix
+    dtype, (has_origins, origins, old_steps, last_gradients) = common_dtype(like), state
     eta_minus = clamp_setting(at_least_tiny(options.eta_minus, dtype), dtype, 0, 1)
-    grad_at, weight_at = (dict(jax.tree.leaves_with_path(tree)) for tree in (grads, weights))
+    grad_at, weight_at, origin_at = map(leaves_by_path, (grads, weights, origins))
     box_at = {
         path: bounds.inward(*box, weight_at[path].dtype)
         for path, box in bounds.of_each(options.bounds, like).items()
-        if path in grad_at
     }
 
-    def is_free(path: KeyPath, last: Array) -> Array:
+    def is_free(path: KeyPath, grad: Array) -> Array:
         if path not in box_at:
-            return jnp.full(last.shape, path in grad_at)
-        return ~bounds.is_pressed(grad_at[path], weight_at[path], *box_at[path])
+            return jnp.ones(grad.shape, bool)
+        return ~bounds.is_pressed(grad, weight_at[path], *box_at[path])
 
-    def or_else(found: dict[KeyPath, Array], others: Tree) -> Tree:
-        return jax.tree.map_with_path(lambda path, other: found.get(path, other), others)
-
-    free = flatten(jax.tree.map_with_path(is_free, state.last_gradients), bool)
-    g, last_g = (
-        jnp.where(free, flatten(tree, dtype), 0)
-        for tree in (or_else(grad_at, state.last_gradients), state.last_gradients)
+    free = flatten(jax.tree.map_with_path(is_free, grads), bool)
+    g, last_g = (jnp.where(free, flatten(tree, dtype), 0) for tree in (grads, last_gradients))
+    is_good = jnp.isfinite(g).all() & all_of(jax.tree.map(jnp.isfinite, value))
+    is_lost = ~is_good
+    if options.retreat:
+        is_lost &= ~has_origins | (flatten(origins, dtype) == flatten(weights, dtype)).all()
+    g, shrink = jnp.where(is_good, g, 0), jnp.where(is_good | is_lost, 1, eta_minus)
+    eta_plus, blocks = (
+        clamp_setting(options.eta_plus, dtype, 1),
+        unpack(state.plan(like), old_steps),
     )
-    is_good = all_of(jax.tree.map(jnp.isfinite, (g, value)))
-    g = jnp.where(is_good, g, 0)
-    steps = formulas.adapted(old, g, last_g, eta_minus, clamp_setting(options.eta_plus, dtype, 1))
-    move, is_lost = jnp.where(free, formulas.move(steps, g), 0), ~is_good
+    blocks, move = formulas.step(blocks, g, last_g, eta_minus, eta_plus, shrink)
 
-    if state.has_origins is not None:
-        here, origin = (
-            flatten(t, dtype) for t in (or_else(weight_at, state.origins), state.origins)
-        )
-        is_lost &= ~state.has_origins | (here == origin).all()
-        steps = jnp.where(is_good | is_lost, steps, eta_minus * steps)
-    move_at = dict(jax.tree.leaves_with_path(unflatten(move, state.last_gradients)))
-    origin_at = dict(jax.tree.leaves_with_path(state.origins))
-
-    def update(path: KeyPath, grad: Array) -> Array:
-        move = move_at[path]
+    def update(path: KeyPath, grad: Array, move: Array) -> Array:
         if options.retreat:
             way = origin_at[path] - weight_at[path]
             back = bounds.retreat(way, weight_at[path], eta_minus.astype(move.dtype))
@@ -160,22 +183,19 @@ def _update(
         return narrow(nan_where(is_lost, move), grad.dtype)
 
     def if_good(new: Tree, old: Tree) -> Tree:
-        return jax.tree.map(
-            lambda a, b: jnp.where(is_good, a.astype(working_dtype(b)), b), new, old
-        )
+        return jax.tree.map(lambda a, b: jnp.where(is_good, a.astype(b.dtype), b), new, old)
 
-    state = state._replace(
-        step_matrix=formulas.in_range(steps),
-        last_gradients=if_good(unflatten(g, state.last_gradients), state.last_gradients),
-    )
-    if state.has_origins is not None:
-        origins = if_good(or_else(weight_at, state.origins), state.origins)
-        state = state._replace(has_origins=state.has_origins | is_good, origins=origins)
-    return jax.tree.map_with_path(update, grads), state
+    if options.retreat:
+        has_origins, origins = has_origins | is_good, if_good(weights, origins)
+    moves = unflatten(jnp.where(free, move, 0), last_gradients)
+    steps = state.pack(_capped(options, blocks, like))
+    last_gradients = if_good(unflatten(g, last_gradients), last_gradients)
+    after = options.kind(has_origins, origins, steps, last_gradients)
+    return jax.tree.map_with_path(update, grads, moves), after
 
 
 def build(options: Options) -> Transformation:
-    """Matrix Rprop with `options`."""
+    """Matrix or Kronecker Rprop with `options`."""
     options.check()
 
     def update(
@@ -186,8 +206,13 @@ def build(options: Options) -> Transformation:
         value: Scalar | None = None,
         **extra_args: object,
     ) -> tuple[Tree, Tree]:
-        checks.assert_stages(state, [MatrixState])
+        checks.assert_stages(state, [options.kind])
         weights = bounds.weights_for(updates, params, options.bounds, options.retreat)
-        return _update(options, updates, state, weights, rprop.scalar(value, options.retreat))
+        # A gradient of None counts as 0, and its weight as one that has nowhere to go back to.
+        grads = filled(updates, state.last_gradients, params)
+        if weights is not None:
+            weights = filled(weights, state.last_gradients, params, state.origins)
+        new, state = _update(options, grads, state, weights, rprop.scalar(value, options.retreat))
+        return picked(new, updates), state
 
     return Transformation(lambda params: _init(options, params), update)

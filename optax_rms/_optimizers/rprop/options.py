@@ -140,7 +140,7 @@ def check_adaptation(learning_rate: Tree, eta_minus: Scalar, eta_plus: Scalar) -
             "optax.inject_hyperparams, or chain optax.scale_by_schedule after it."
         )
     check_number("eta_minus", eta_minus, Range("in (0, 1)", lambda x: (x > 0) & (x < 1)))
-    growing = Range("finite and above 1", lambda x: (x > 1) & (x < np.inf))
+    growing = Range("finite and at least 1", lambda x: (x >= 1) & (x < np.inf))
     check_number("eta_plus", eta_plus, growing)
 
 

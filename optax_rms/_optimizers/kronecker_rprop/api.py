@@ -1,0 +1,71 @@
+"""Kronecker Rprop's public factory."""
+
+from optax_rms._base.types import Scalar, Transformation, Tree
+from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
+from optax_rms._optimizers.matrix_rprop.transform import Options, build
+
+
+def kronecker_rprop(
+    learning_rate: Tree = 0.01,
+    eta_minus: Scalar = 0.2,
+    eta_plus: Scalar = 1.2,
+    max_step_size: Tree = 1.0,
+    *,
+    bounds: tuple[Tree, Tree] | None = None,
+    retreat: bool = False,
+) -> Transformation:
+    """Rprop with a small matrix of steps for each axis of each array, for networks on a full batch.
+
+    It is `matrix_rprop` with one block of B for each leaf. For a weight matrix with the gradient G
+    and the factors L and R, Bᵀg is LᵀGR. With H and F the leaf's parts of h and f, and d axes:
+
+    ```text
+    e = ‖H‖² + ‖F‖²
+    L = γ^(1/d)·L·(I + ((η⁺−1)·HHᵀ + (η⁻−1)·FFᵀ)/e)      and R likewise, with HᵀH and FᵀF
+    ```
+
+    It takes any tree of real arrays. An axis of more than 512 keeps only a diagonal, and so do the
+    longest of the rest if the factors would outnumber the parameters fourfold. The loss must be the
+    same function at every step, so it is not for mini-batches or dropout. A gradient that is not
+    finite makes every update NaN and leaves the state alone, and a gradient of None counts as 0.
+
+    Args:
+      learning_rate: The diagonal of the first B. It is not a rate, and needs no tuning. It and
+        `max_step_size` may each be a number, or a tree prefix of numbers.
+      eta_minus: η⁻, in (0, 1).
+      eta_plus: η⁺, at least 1.
+      max_step_size: The ceiling on the largest entry of each leaf's block. Raise it if your weights
+        are far larger than 1.
+      bounds: `(low, high)`, as for `rprop`. A weight that is pressed against one stands still.
+      retreat: If True, a gradient or a `value=` that is not finite sends the weights back toward
+        the last good point and shrinks B, as for `rprop`.
+
+    Returns:
+      A gradient transformation.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, optax_rms
+      >>> x = jnp.array([[1.0, 0.99], [0.99, 1.0]])
+      >>> gradient = jax.grad(lambda w: jnp.sum((x @ w - jnp.eye(2)) ** 2))
+      >>> tx, w = optax_rms.kronecker_rprop(), jnp.zeros((2, 2))
+      >>> state = tx.init(w)
+      >>> for _ in range(200):
+      ...     update, state = tx.update(gradient(w), state)
+      ...     w += update
+      >>> print(jnp.round(w))
+      [[ 50. -50.]
+       [-50.  50.]]
+
+    References:
+      We know of no publication of this rule, and of no proof that it converges. Shampoo (Gupta,
+      Koren and Singer, 2018) and PSGD (Li, 2018) also keep a factor for each axis.
+    """
+    for name, value in {"learning_rate": learning_rate, "max_step_size": max_step_size}.items():
+        if value is None:
+            raise TypeError(
+                f"{name} must be a number, got None. For no ceiling, pass float('inf')."
+            )
+    options = Options(
+        KroneckerState, learning_rate, eta_minus, eta_plus, bounds, retreat, max_step_size
+    )
+    return build(options)
