@@ -11,6 +11,7 @@ from optax_rms._optimizers.rmsprop.api import rmsprop, scale_by_rms, scale_by_st
 from optax_rms._optimizers.rprop.api import rprop, scale_by_rprop
 from optax_rms._optimizers.smorms3.api import smorms3
 from optax_rms._state.api import read_state, step_sizes, write_state
+from optax_rms._state.reset import reset_state
 
 __all__ = [
     "clip_by_global_norm",
@@ -21,6 +22,7 @@ __all__ = [
     "minimize",
     "presets",
     "read_state",
+    "reset_state",
     "rmsprop",
     "rprop",
     "scale_by_rms",

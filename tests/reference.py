@@ -1,5 +1,7 @@
 """The rules in float64 NumPy, written from their formulas. Each returns one step for each row."""
 
+from functools import reduce
+
 import numpy as np
 
 
@@ -70,32 +72,69 @@ def smorms3(grads, learning_rate, eps=1e-16):
     return np.array(steps)
 
 
-def matrix_rprop(gradient, start, length, first=None, eta_minus=0.5, eta_plus=1.2, bounds=None):
+def _unit(arrays):
+    size = np.sqrt(sum((x**2).sum() for x in arrays))
+    return [x / size if size else x for x in arrays]
+
+
+def _gamma(c, eta_minus, eta_plus):
+    shrink = max(eta_minus, 0.5)
+    return (eta_plus + shrink - eta_minus if c > 0 else shrink) ** (abs(c) / 2)
+
+
+def matrix_rprop(gradient, start, length, first=None, eta_minus=0.2, eta_plus=1.2, bounds=None):
     """The weights and each one's reach after each step. It retreats from a gradient of NaN."""
     w = origin = np.array(start, np.float64)
     b = np.diag(np.where(w == 0, 0.01, 0.01 * abs(w)) if first is None else first * np.ones_like(w))
     (low, high), last, rows = bounds or (-np.inf, np.inf), 0 * w, []
-
-    def unit(x):
-        return x / np.linalg.norm(x) if x.any() else x
-
     for t in range(length):
         g = np.array(gradient(w, t), np.float64)
         if np.isnan(g).any():
             w, b = origin + eta_minus * (w - origin), eta_minus * b
         else:
-            is_pressed = ((w <= low) & (g > 0)) | ((w >= high) & (g < 0))
-            g[is_pressed] = last[is_pressed] = 0
+            is_active = ((w <= low) & (g > 0)) | ((w >= high) & (g < 0))
+            g[is_active] = last[is_active] = 0
             if g.any() and last.any():
-                u, v = unit(b.T @ g), unit(b.T @ last)
-                h, f, c = (u + v) / 2, (u - v) / 2, u @ v
-                bracket = (eta_plus - 1) * np.outer(h, h) + (eta_minus - 1) * np.outer(f, f)
-                b = (
-                    (eta_plus if c > 0 else eta_minus) ** (abs(c) / 2)
-                    * b
-                    @ (np.eye(len(w)) + bracket)
+                (u,), (v,) = _unit([b.T @ g]), _unit([b.T @ last])
+                h, f = (u + v) / 2, (u - v) / 2
+                change = (eta_plus - 1) * np.outer(h, h) + (eta_minus - 1) * np.outer(f, f)
+                b = np.where(
+                    g[:, None] == 0, b, _gamma(u @ v, eta_minus, eta_plus) * (b + b @ change)
                 )
             origin, last = w, g
-            w = np.clip(w - np.where(is_pressed, 0, b @ unit(b.T @ g)), low, high)
+            w = np.clip(w - np.where(is_active, 0, b @ _unit([b.T @ g])[0]), low, high)
         rows.append((w, np.linalg.norm(b, axis=1)))
     return tuple(np.array(column) for column in zip(*rows, strict=True))
+
+
+def kronecker_rprop(grads, first=0.01, eta_minus=0.2, eta_plus=1.2, ceiling=1.0, longest=512):
+    """The steps for a stream of lists of arrays. It multiplies out each block of B."""
+    shapes = [[n for n in g.shape if n > 1] or [1] for g in grads[0]]
+    blocks = [[min(first, ceiling) ** (1 / len(s)) * np.eye(n) for n in s] for s in shapes]
+
+    def direction(gs):
+        return _unit([reduce(np.kron, b).T @ g.ravel() for b, g in zip(blocks, gs, strict=True)])
+
+    last, steps = [0 * g for g in grads[0]], []
+    for gs in grads:
+        us, vs = direction(gs), direction(last)
+        gamma = _gamma(np.hstack(us) @ np.hstack(vs), eta_minus, eta_plus)
+        for block, shape, g, u, v in zip(blocks, shapes, gs, us, vs, strict=True):
+            for axis, n in enumerate(shape * (np.hstack(vs).any() and g.any())):
+                h, f, rows = (
+                    np.moveaxis(x.reshape(shape), axis, 0).reshape(n, -1)
+                    for x in ((u + v) / 2, (u - v) / 2, g)
+                )
+                change = ((eta_plus - 1) * h @ h.T + (eta_minus - 1) * f @ f.T) / (
+                    h**2 + f**2
+                ).sum()
+                change = np.diag(np.diag(change)) if n > longest else change
+                new = gamma ** (1 / len(shape)) * block[axis] @ (np.eye(n) + change)
+                block[axis] = np.where(rows.any(1)[:, None], new, block[axis])
+        moves = zip(blocks, direction(gs), gs, strict=True)
+        steps.append([(reduce(np.kron, b) @ u).reshape(g.shape) for b, u, g in moves])
+        for block in blocks:
+            each = min(np.prod([abs(x).max() for x in block]), ceiling) ** (1 / len(block))
+            block[:] = [x * each / abs(x).max() for x in block]
+        last = gs
+    return [np.array(column) for column in zip(*steps, strict=True)]

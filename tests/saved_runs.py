@@ -20,7 +20,16 @@ import orbax.checkpoint as ocp
 from flax import serialization
 from support import noise, scan
 
-from optax_rms import compensate_rounding, interop, matrix_rprop, presets, rmsprop, rprop, smorms3
+from optax_rms import (
+    compensate_rounding,
+    interop,
+    kronecker_rprop,
+    matrix_rprop,
+    presets,
+    rmsprop,
+    rprop,
+    smorms3,
+)
 
 DATA = Path(__file__).parent / "data"
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 20)
@@ -92,9 +101,12 @@ RUNS = {
     "rprop-retreating": lambda: rprop(0.1, variant="rprop+", bounds=(-1e3, 1e3), retreat=True),
     "rprop-retreating-16bit": lambda: rprop(0.1, retreat=True, storage="16bit"),
     "rprop-own-floors": lambda: rprop(0.1, 0.3, min_step_size=FLOORS, variant="rprop+"),
-    "matrix": lambda: matrix_rprop(),
-    "matrix-one-array": lambda: matrix_rprop(0.1),
-    "matrix-retreating": lambda: matrix_rprop(bounds=(-1e3, 1e3), retreat=True),
+    "matrix": lambda: matrix_rprop(eta_minus=0.5),
+    "matrix-one-array": lambda: matrix_rprop(0.1, 0.5),
+    "matrix-retreating": lambda: matrix_rprop(None, 0.5, bounds=(-1e3, 1e3), retreat=True),
+    "kronecker": lambda: kronecker_rprop(),
+    "kronecker-one-array": lambda: kronecker_rprop(0.1),
+    "kronecker-retreating": lambda: kronecker_rprop(bounds=(-1e3, 1e3), retreat=True),
     "unused-partition": lambda: optax.partition(
         {"first": rprop(0.1), "second": rmsprop(0.1)}, lambda params: "second"
     ),

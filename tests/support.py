@@ -53,6 +53,8 @@ STAGES = {
 MATRIX = {
     "matrix": optax_rms.matrix_rprop,
     "matrix-bounded": partial(optax_rms.matrix_rprop, bounds=(-3.0, 3.0), retreat=True),
+    "kronecker": optax_rms.kronecker_rprop,
+    "kronecker-bounded": partial(optax_rms.kronecker_rprop, bounds=(-3.0, 3.0), retreat=True),
 }
 ALL = RULES | PRESETS | STAGES | MATRIX
 # One of each kind of state, for the wrappers that see nothing else of an optimizer.
@@ -64,7 +66,7 @@ KINDS = {
         "irprop-",
         "rprop-16bit",
         "rprop-bounded",
-        "matrix-bounded",
+        "kronecker-bounded",
         "smorms3",
         "torch_rmsprop",
         "torch_rprop",

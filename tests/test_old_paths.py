@@ -46,12 +46,13 @@ def test_the_paths_that_new_pickles_name():
 
     states = [jax.eval_shape(make(0.1).init, 0.0) for make in ALL.values()]
     states += [jax.eval_shape(RUNS[name]().init, inputs(name)[0]) for name in RUNS]
-    states += [jax.eval_shape(lambda: minimize(lambda w: w * w, 1.0))]
+    states += [jax.eval_shape(lambda x: x, minimize(lambda w: w * w, 1.0))]
     Noting(io.BytesIO(pickle.dumps(jax.tree.map(lambda _: 0, states)))).load()
     assert {path.removeprefix("optax_rms.") for path in named if path.startswith("optax_rms")} == {
         "_minimize.result.Result",
-        "_minimize.result.Status",
+        "_minimize.status.Status",
         "_optimizers.compensation.api.CompensationState",
+        "_optimizers.kronecker_rprop.state.KroneckerState",
         "_optimizers.matrix_rprop.state.MatrixState",
         "_optimizers.rmsprop.state.ScaleByVarianceState",
         "_optimizers.rmsprop.state.VelocityState",

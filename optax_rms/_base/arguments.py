@@ -31,6 +31,7 @@ FINITE = Range("finite", np.isfinite)
 NON_NEGATIVE = Range("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
 LIMIT = Range("at least 0", lambda x: x >= 0)
 POSITIVE = Range("finite and above 0", lambda x: (x > 0) & (x < np.inf))
+SHARE = Range("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
 FRACTION = Range("in [0, 1)", lambda x: (x >= 0) & (x < 1))
 
 

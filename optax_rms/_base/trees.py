@@ -15,11 +15,11 @@ from jax.typing import ArrayLike
 
 from optax_rms._base.types import Tree
 
-Place: TypeAlias = tuple[str, ...]
+PlainKeyPath: TypeAlias = tuple[str, ...]
 K = TypeVar("K", bound=tuple)
 
 
-def place_of(path: KeyPath) -> Place:
+def plain_key_path(path: KeyPath) -> PlainKeyPath:
     """A path without the kinds of its containers, or the `.value` of Flax's boxes."""
     keys = path[:-1] if keystr(path[-1:]) == ".value" else path
     return tuple(keystr((key,), simple=True) for key in keys)
@@ -71,9 +71,9 @@ def some(labels: Iterable[str], most: int = 8, separator: str = ", ") -> str:
 
 
 def missing_and_extra(given: Mapping[K, Tree], wanted: Mapping[K, Tree]) -> tuple[list[K], list[K]]:
-    """Compares two trees' leaves by their paths or places.
+    """Compares two trees' leaves by their key paths.
 
-    None or `optax.MaskedNode` in either tree excuses all that the other has at that place.
+    None or `optax.MaskedNode` in either tree excuses all that the other has there.
     """
 
     def only_in(these: Mapping[K, Tree], those: Mapping[K, Tree]) -> list[K]:

@@ -6,6 +6,7 @@ import jax
 from jax.tree_util import KeyPath
 
 from optax_rms._base.numerics import narrow
+from optax_rms._base.trees import leaves_by_path
 from optax_rms._base.types import Tree
 from optax_rms._engine import checks, leaf
 from optax_rms._engine.rule import H, Rule, S
@@ -41,10 +42,8 @@ def run(
         tree, phases[name] = unwrap(layout, buffers[name])
         codes[name] = jax.tree.leaves(tree)
     dithers = {name: as_dither(phase) for name, phase in phases.items()}
-    grad_at, prepared_at, weight_at = (
-        dict(jax.tree.leaves_with_path(tree))
-        for tree in (grads, prepare(grads) if prepare else grads, weights)
-    )
+    prepared = prepare(grads) if prepare else grads
+    grad_at, prepared_at, weight_at = map(leaves_by_path, (grads, prepared, weights))
 
     # Each entry keeps its options alive, so that no other object can take one of their ids.
     shared: dict[tuple[int, ...], tuple[object, leaf.Passes[H]]] = {}

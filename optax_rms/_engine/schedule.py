@@ -46,7 +46,7 @@ def check_shape(rate: ArrayLike | None, grads: Tree) -> None:
 
 def next_count(count: Array) -> Array:
     """Checks and increments a step count."""
-    checks.assert_array("count", count, (), [jnp.int32])
+    checks.assert_array("count", count, (), jnp.int32)
     return jnp.asarray(optax.safe_increment(count))
 
 

@@ -13,7 +13,7 @@ from jax.tree_util import keystr
 
 from optax_rms._base.arguments import FRACTION, check_choice, check_number, concrete_or_none
 from optax_rms._base.numerics import widen
-from optax_rms._base.trees import has_none
+from optax_rms._base.trees import has_none, leaves_by_path
 from optax_rms._base.types import Scalar, Tree
 from optax_rms._engine import checks
 from optax_rms._minimize import parameters, program
@@ -51,17 +51,7 @@ def minimize(
 
     It works under `jit` and `vmap`, in float32 and float64. The result's `params`, `value` and
     `aux` can be differentiated in the data and the bounds, and their derivatives are NaN unless the
-    fit converged. It ends with one of these statuses:
-
-    | Status | Meaning |
-    |---|---|
-    | `"converged"` | The curvature and the loss nearby both show a local minimum |
-    | `"stalled"` | The loss has stopped falling, but that is no minimum: a plateau, say |
-    | `"stalled at a kink"` | The same, where the slope jumps. It also equals `"stalled"` |
-    | `"out of steps"` | The fit was still going after `max_steps` |
-    | `"unbounded"` | The loss reached minus infinity, or a parameter ran off toward infinity |
-    | `"non-finite start"` | The loss or its gradient was not finite at `params` |
-    | `"start outside bounds"` | A traced start was outside `bounds`; a known one is an error |
+    fit converged. The manual's page on fitting has the table of the ways in which a fit can end.
 
     Args:
       fun: A function to one real number, the loss, that JAX can differentiate at least once.
@@ -78,18 +68,19 @@ def minimize(
       callback: A function of the step, the best loss and the parameters that have it. By default it
         is called at every step.
       learning_rate: The first step size, as for `matrix_rprop`: by default 1% of each parameter.
-      eta_minus: As for `rprop`.
-      eta_plus: As for `rprop`.
+      eta_minus: As for the rule, whose own default it has.
+      eta_plus: As for the rule.
       min_step_size: As for `rprop`, but with no floor by default.
       max_step_size: As for `rprop`, but with no ceiling by default.
-      variant: `"matrix"` for `matrix_rprop`, or a variant of `rprop`. The default is `"matrix"` up
-        to 512 parameters, and `"irprop+"` above that or if you name a storage or a limit.
+      variant: `"matrix"`, `"kronecker"`, or a variant of `rprop`. The default is `"matrix"` up to
+        512 parameters and `"kronecker"` above, or `"irprop+"` if you name a storage or a limit.
       storage: As for `rprop`.
 
     Returns:
       A named tuple. `params` is the minimum, or else the best point. `value` is its loss and `aux`
       what else `fun` returned there. `steps` counts the rule's steps, `converged` is a boolean,
-      `status` says why the fit ended, and `state` is the rule's.
+      `status` says why the fit ended, and `state` is the rule's. Its `message` says why in
+      words, and its methods `standard_errors` and `covariance` give the parameters' uncertainty.
 
     Examples:
       >>> import jax.numpy as jnp, optax_rms
@@ -134,7 +125,7 @@ def minimize(
     steps = min(max_steps, NEVER) if isinstance(max_steps, int | float) else max_steps
     inputs = Inputs(start, Rule(options, family), state, steps, tolerance)
     # A GPU or a TPU rounds matrix products far more coarsely by default, and that is noise.
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+    with jax.default_matmul_precision(program.chosen_precision() or "highest"):
         traced, data = program.trace(loss, start)
         result = fit(loss_of(traced), data, jax.tree.map(program.snapshot, inputs), watcher)
     return result._replace(params=others.around(result.params))
@@ -159,10 +150,10 @@ def _family(variant: str | None, limits: dict[str, object], start: Tree) -> Fami
 def _check_options(options: Options, start: Tree) -> None:
     options.check()
     if has_none(options.sizes.learning_rate):
-        options.check_limits(start)
+        options.check_sizes(start, ("min_step_size", "max_step_size"))
     else:
         options.check_sizes(start)
-    start_at = dict(jax.tree.leaves_with_path(start))
+    start_at = leaves_by_path(start)
     for path, box in of_each(options.bounds, start).items():
         w, low, high = map(concrete_or_none, (start_at[path], *box))
         if w is not None and low is not None and high is not None:
@@ -182,7 +173,7 @@ def _check_state(state: Tree, start: Tree) -> None:
     for (path, size), w in zip(
         jax.tree.leaves_with_path(sizes), jax.tree.leaves(start), strict=True
     ):
-        checks.assert_array(f"step_size{keystr(path)}", size, w.shape, [size.dtype])
+        checks.assert_array(f"step_size{keystr(path)}", size, w.shape, size.dtype)
 
 
 def _checked(output: Any, has_aux: bool) -> tuple[Array, Tree]:

@@ -19,10 +19,10 @@ class Search(NamedTuple):
     residual: Array
     direction: Array
     curvature: Array  # along that, for its length
-    count: Array
+    products: Array
 
     def is_solved(self, eps: float) -> Array:
-        return (self.curvature > 10 * eps) & (self.count < _MOST_PRODUCTS)
+        return (self.curvature > 10 * eps) & (self.products < _MOST_PRODUCTS)
 
 
 def _started(x: Array, residual: Array) -> Search:
@@ -47,7 +47,7 @@ def _search(times: Callable[[Array], Array], first: Search, enough: Array, eps: 
         curvature = square / (now.direction @ now.direction) / rate
         residual = now.residual - rate * product
         direction = residual + (residual @ residual) / square * now.direction
-        new = Search(now.x + rate * now.direction, residual, direction, curvature, now.count + 1)
+        new = Search(now.x + rate * now.direction, residual, direction, curvature, now.products + 1)
         return select(curvature > 10 * eps, new, now._replace(curvature=curvature))
 
     return while_loop(goes_on, step, first)
@@ -68,7 +68,7 @@ def flat_part(times: Callable[[Array], Array], vector: Array, eps: float) -> Sea
 
         def search(old: Search) -> Search:
             residual = -times(old.x)
-            first = _started(old.x, residual)._replace(count=old.count)
+            first = _started(old.x, residual)._replace(products=old.products)
             new = _search(times, first, 1e3 * eps * (residual @ residual), eps)
             return new._replace(x=new.x * (new.x @ new.x > nothing))
 
@@ -110,11 +110,11 @@ def by_conjugate_gradients(near: Neighbourhood, is_exact: Array, margin: Array) 
         vector = xp.where(is_drift, roots * vectors[2], random[0] * (roots > 0))
         end = flat_part(times, reach(vector) * vector, eps)
         rows = xp.concatenate([found[0][:4], found[0][5:], row_of(end)[None]])
-        return rows, found[1] & (end.count < _MOST_PRODUCTS)
+        return rows, found[1] & (end.products < _MOST_PRODUCTS)
 
     # The other solves cost as much again, and matter only if Newton's step would gain nothing.
     rows, is_solved = when(
-        (newton.count < _MOST_PRODUCTS) & (target @ newton.x / reach(target) / 2 <= margin),
+        (newton.products < _MOST_PRODUCTS) & (target @ newton.x / reach(target) / 2 <= margin),
         lambda found: fold(add_flat_part, (found[0], xp.asarray(True)), np.array([False, True])),
         (rows, xp.asarray(False)),
     )

@@ -22,7 +22,7 @@ _MOMENT = 0.25  # seconds for which a plain call stays in compiled code, out of 
 
 
 class Progress(NamedTuple):
-    """After `every` so many steps, `report` gets whether it is due, the steps and the best point."""
+    """After `every` so many steps, `report` gets whether it is due, the steps and the best."""
 
     every: int
     report: Callable[[Array, Array, Point], None]

@@ -75,7 +75,6 @@ def fit(loss: Loss, data: list[Array], inputs: Inputs, watcher: Watcher | None) 
     with jax.debug_nans(False), jax.debug_infs(False):
         given = _Given(list(map(jnp.asarray, data)), *loss.compiled(_prepare)(inputs))
         outcome = (_solve_with_derivative if is_traced(given) else _solve)(loss, watcher, given)
-        outcome = outcome._replace(checked=None, tested=None)
         return loss.compiled(_result)(given.data, given.rule, outcome)
 
 

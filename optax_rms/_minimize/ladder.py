@@ -39,7 +39,7 @@ class _Walk(NamedTuple):
     rise_before: Array
     has_risen: Array
     has_fallen: Array
-    is_bent: Array  # whether profiling halved the rise
+    is_bent: Array  # whether the rise may be the wall of a bent valley, and not its floor
     lowest: Array
     way_on: Array
 
@@ -109,7 +109,7 @@ def _walk(
             old.rise,
             has_risen,
             old.has_fallen | has_fallen,
-            found.first_rises > 2 * (found.rises - found.remainders),
+            8 * found.remainders > found.rises,
         )
         return _Walk._make(
             [

@@ -33,7 +33,7 @@ class Loss:
         size = sum(leaf.size for leaf in leaves[1:])
         self._example = program.data, jax.ShapeDtypeStruct((size,), self.dtype)
         try:
-            self.evaluate.trace(*self._example)
+            jax.eval_shape(self.evaluate, *self._example)
         except (ValueError, NotImplementedError) as error:
             raise ValueError(
                 "minimize needs jax.grad of fun, which fails with the error above. Give a "

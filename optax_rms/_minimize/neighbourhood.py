@@ -8,7 +8,7 @@ from jax import Array
 
 from optax_rms._minimize.control import cond, for_each, namespace
 from optax_rms._minimize.problem import Point, Problem
-from optax_rms._optimizers.bounds import is_pressed
+from optax_rms._optimizers.bounds import has_active_bound
 
 
 class Probes(NamedTuple):
@@ -25,7 +25,7 @@ class Neighbourhood:
     def __init__(self, problem: Problem, point: Point) -> None:
         self.problem, self.point, self.eps = problem, point, problem.loss.eps
         self.xp, (low, high) = namespace(point.weights), problem.task.box
-        self.is_free = ~is_pressed(point.gradient, point.weights, low, high) & (low < high)
+        self.is_free = ~has_active_bound(point.gradient, point.weights, low, high) & (low < high)
         self.scale = abs(point.weights) + problem.task.typical
         self.gradient = self._scaled(point.gradient)
 

@@ -15,7 +15,7 @@ RISE = 16  # margins: a change of the loss that noise cannot explain
 def measure_noise(near: Neighbourhood) -> Array:
     """How far the loss strays from its slope within two roundings of the weights."""
     xp, (weights, value, _) = near.xp, near.point
-    moves = near.random(8, weights.size) * (2 * near.eps * near.is_free * weights / near.scale)
+    moves = near.random(8, weights.size) * (near.eps * near.is_free * weights / near.scale)
     probes = near.probe(moves, xp.ones(8, bool))
     strays = abs(probes.changes - probes.moves @ near.gradient)
     # Under this, the terms of a loss underflow.
@@ -90,15 +90,18 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
         # The wall of a bent valley must not stand in for the rise of its floor.
         is_as_expected = (rises - 2 * found.remainders >= expected / 4) & (rises <= 2 * expected)
         is_curved = old.is_pending & (is_as_expected | (is_near & (near.room(moves) < 1))).all(0)
-        # A loss of 0 that comes from cancelling, like 1 − cos(w), shows no noise until it changes.
+        # Inside the loss a weight near 0 may be rounded like its scale, as in exp(w) − 1. And
+        # 1 − cos(w) shows no noise until it changes.
         is_unmoved = (found.first_rises == 0).any(0) & is_near
         ceilings = xp.maximum(old.ceilings, is_unmoved * RISE**2 * expected)
-        is_pending = old.is_pending & ~is_curved & (RISE * expected <= ceilings)
-        margins = xp.where(is_pending, expected, old.margins)
+        margins = xp.maximum(expected, rounding)
+        is_pending = old.is_pending & ~is_curved & (RISE * margins <= ceilings)
+        margins = xp.where(is_pending, margins, old.margins)
         return _Trial(is_pending, old.is_curved | is_curved, margins, ceilings)
 
-    ones = xp.ones_like(firmness)
-    first = _Trial(firmness > 0, ones < 0, margin * ones, 1e-4 * abs(near.point.value) * ones)
+    rounding = (near.eps * reach(model.directions)) ** 2 * abs(model.curvatures) / 2
+    ceilings = xp.maximum(1e-4 * abs(near.point.value), RISE**3 * rounding)
+    first = _Trial(firmness > 0, firmness < 0, margin * xp.ones_like(firmness), ceilings)
     end = while_loop(lambda trial: trial.is_pending.any(), attempt, first)
     return end.is_curved, xp.where(end.is_curved, end.margins, margin)
 

@@ -70,7 +70,7 @@ class Problem(NamedTuple):
         return self._point(weights, self.loss.evaluate(self.data, weights))
 
     def evaluate_each(self, rows: Array, is_wanted: Array) -> Point:
-        """The loss at each row that is wanted and finite, within the bounds. Elsewhere it is NaN."""
+        """The loss at each row that is wanted and finite, within the bounds, and else NaN."""
         xp, size = namespace(rows), rows.shape[-1]
         is_wanted &= xp.isfinite(rows).all(-1)
         # Under vmap, even a row that is not wanted is evaluated.

@@ -36,7 +36,7 @@ class Program:
         self._traced = traced.replace(consts=[None] * len(data))  # a cache must not keep the data
         self._are_refs = [isinstance(array, jax.Ref) for array in traced.consts]
         self.data, self.params = jax.tree.map(_shape_of, (data, params))
-        self.outputs, self.precision = outputs, jax.config.jax_default_matmul_precision
+        self.outputs, self.precision = outputs, chosen_precision()
         rules: list[str] = []
         key = [
             _key(self._traced, rules),
@@ -48,10 +48,10 @@ class Program:
         self._key, self._hash = key, hash(tuple(key))
 
     def __call__(self, data: list[Array], params: Tree) -> tuple[Array, Tree]:
-        data = [
+        consts: list[Any] = [
             jax.new_ref(x) if is_ref else x for x, is_ref in zip(data, self._are_refs, strict=True)
         ]
-        leaves = core.jaxpr_as_fun(self._traced.replace(consts=data))(*jax.tree.leaves(params))
+        leaves = core.jaxpr_as_fun(self._traced.replace(consts=consts))(*jax.tree.leaves(params))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), leaves)
 
     def __hash__(self) -> int:
@@ -61,7 +61,7 @@ class Program:
         return isinstance(other, Program) and self._key == other._key
 
     def _derivatives(self, may_change: list[bool]) -> Hashable:
-        """The gradient and its own derivative, in the parameters and in any data that are traced."""
+        """The gradient and its own derivative, in the parameters and in any traced data."""
 
         def gradient(params: Tree, data: list[Array]) -> Tree:
             def loss(params: Tree, changing: list[Array]) -> Array:
@@ -93,6 +93,10 @@ def trace(loss: Callable[[Tree], tuple[Array, Tree]], params: Tree) -> tuple[Pro
         )
     data = [x[...] if isinstance(x, jax.Ref) else snapshot(x) for x in traced.consts]
     return Program(traced, outputs, data, params), data
+
+
+def chosen_precision() -> str | None:
+    return jax.config.values["jax_default_matmul_precision"]
 
 
 def snapshot(array: Array) -> Array:

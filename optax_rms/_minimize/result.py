@@ -84,8 +84,8 @@ class Result(NamedTuple):
         check_choice("loss", loss, get_args(LossKind))
         if (rows is None) == (loss == "squares"):
             raise ValueError(
-                f'loss="{loss}" cannot go with rows={rows}. Pass rows, the number of residuals, for '
-                '"squares" and for nothing else.'
+                f'loss="{loss}" cannot go with rows={rows}. Pass rows, the number of residuals, '
+                'for "squares" and for nothing else.'
             )
         if self.status.inverse_root is None:
             raise ValueError(

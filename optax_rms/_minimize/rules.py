@@ -25,7 +25,7 @@ Family: TypeAlias = Literal["matrix", "kronecker", "rprop"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Rule:
-    """A rule that retreats, for the weights as one vector. `like` is always the parameters' tree."""
+    """A rule that retreats, for the weights as one vector. `like` is the parameters' tree."""
 
     options: Options
     family: Family = field(metadata=STATIC)
@@ -54,11 +54,12 @@ class Rule:
         if self.options.bounds is not None:
             bounds = self._own_form(box.low, like), self._own_form(box.high, like)
         if self.family != "rprop":
-            kind, most = (
-                (MatrixState, None) if self.family == "matrix" else (KroneckerState, jnp.inf)
-            )
+            kind = MatrixState if self.family == "matrix" else KroneckerState
+            ceiling = None if self.family == "matrix" else jnp.inf
             etas = sizes.eta_minus, sizes.eta_plus
-            return matrix_rprop.build(matrix_rprop.Options(kind, None, *etas, bounds, True, most))
+            return matrix_rprop.build(
+                matrix_rprop.Options(kind, None, *etas, bounds, True, ceiling)
+            )
         least, most = self.limit("min_step_size", like), self.limit("max_step_size", like)
         first = jnp.clip(1.0, least, most)
         sizes = sizes._replace(learning_rate=first, min_step_size=least, max_step_size=most)
@@ -75,12 +76,12 @@ class Rule:
 
     def state_for(self, task: Task, like: Tree, weights: Array, steps: Array) -> Tree:
         """A new state, from a vector of step sizes, or from a matrix with a step in each row."""
-        state = self._transformation(task.box, like).init(self._own_form(weights, like))
+        state: Tree = self._transformation(task.box, like).init(self._own_form(weights, like))
         if self.family != "matrix":
             return write_state(state, step_size=self._own_form(steps, like))
         if steps.ndim == 1:
             return state._replace(step_matrix=jnp.diag(steps))
-        # A weight on a bound must be able to move again, so it takes one of the rows that are empty.
+        # A weight on a bound must be able to move again, so it takes one of the empty rows.
         is_empty, is_left = ~steps.any(1), ~steps.any(0)
         is_own = is_empty[:, None] & is_left & (is_empty.cumsum()[:, None] == is_left.cumsum())
         sizes = jnp.finfo(steps.dtype).eps ** 0.5 * (jnp.abs(weights) + task.typical)

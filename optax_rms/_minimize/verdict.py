@@ -4,7 +4,7 @@ It takes one measured noise, one quadratic model that the loss itself must bear 
 for whatever the model cannot vouch for. No test changes if the loss or a weight is rescaled.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -80,7 +80,7 @@ def _tested_model(near: Neighbourhood, is_dense: bool, margin: Array, slack: Arr
     """The model from JAX's Hessian, unless only the one from differences fits the gradients."""
     xp = near.xp
 
-    def test(is_exact: Array) -> Tested:
+    def test(is_exact: Any) -> Tested:
         if is_dense:
             model = by_eigenvectors(near, is_exact)
         else:
@@ -120,12 +120,12 @@ def polish(near: Neighbourhood, verdict: Verdict) -> Point:
 
 
 def restart_steps(near: Neighbourhood, verdict: Verdict, is_matrix: bool) -> Array:
-    """Steps that suit the curvature: a size for each weight, or a matrix with a step in each row."""
-    xp, (model, _, is_curved, *_) = near.xp, verdict.tested
+    """Steps that suit the curvature: a size for each weight, or a step in each row."""
+    xp, model = near.xp, verdict.tested.model
     decrement = xp.sqrt(2 * _predicted_reductions(near, verdict.tested).sum() + verdict.margin)
     if not is_matrix:
         return 0.1 * xp.minimum(decrement / model.roots, 0.1) * near.scale
-    lengths = xp.where(is_curved, decrement / xp.sqrt(abs(model.curvatures)), np.inf)
+    lengths = xp.where(model.firmness(near) > 0, decrement / xp.sqrt(abs(model.curvatures)), np.inf)
     longest = xp.where(verdict.findings.is_unused, near.eps, 0.1) * reach(model.directions)
     return xp.minimum(0.1 * lengths, longest)[:, None] * model.directions * near.scale
 

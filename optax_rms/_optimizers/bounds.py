@@ -1,4 +1,4 @@
-"""Bounds on the weights, and retreat from where the loss is not finite, for both Rprops."""
+"""Bounds on the weights, and retreat from where the loss is not finite, for every Rprop."""
 
 from typing import TypeAlias
 
@@ -80,7 +80,7 @@ def weights_for(grads: Tree, params: Tree, bounds: Bounds | None, retreat: bool)
     return checks.weights_for(grads, params, "retreat" if retreat else "bounds")
 
 
-def is_pressed(g: Array, weight: Array, low: Array, high: Array) -> Array:
+def has_active_bound(g: Array, weight: Array, low: Array, high: Array) -> Array:
     """Whether the gradient pushes a weight against its bound. It then counts as 0."""
     return ((g > 0) & (weight <= low)) | ((g < 0) & (weight >= high))
 

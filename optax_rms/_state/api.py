@@ -10,19 +10,19 @@ from jax.tree_util import KeyPath, keystr
 
 from optax_rms._base.arguments import FINITE, LIMIT, NON_NEGATIVE, Range, concrete_or_none
 from optax_rms._base.trees import (
-    Place,
+    PlainKeyPath,
     by_path,
     flax_nnx_classes,
     is_absent,
     missing_and_extra,
-    place_of,
+    plain_key_path,
     some,
 )
 from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._optimizers.rmsprop.state import ScaleByRmsWithCountState
 from optax_rms._state import buffers
-from optax_rms._state.walk import our_stages
+from optax_rms._state.walk import our_stages, required_stages
 
 _ALLOWED = {
     "mean_square": LIMIT,
@@ -74,7 +74,7 @@ def read_state(state: Tree) -> dict[str, Tree]:
     | `mean` | centered RMSprop, SMORMS3 | m, the average gradient |
     | `variance` | centered RMSprop | v − m², which it keeps in place of v |
     | `momentum` | RMSprop | b, which has the sign of the gradients |
-    | `step_size` | both Rprops | Δ, or the length of the parameter's row of B |
+    | `step_size` | every Rprop | Δ, or the length of the parameter's row of B |
     | `sign` | Rprop | the stored sign of the gradient: −1, 0 or 1 |
     | `memory` | SMORMS3 | n |
 
@@ -98,14 +98,9 @@ def read_state(state: Tree) -> dict[str, Tree]:
       1.0
     """
     parts = defaultdict(list)
-    for stage in our_stages(state):
+    for stage in required_stages(state):
         for name, tree in buffers.read(stage).items():
             parts[name].append(tree)
-    if not parts:
-        raise ValueError(
-            f"state is {describe(state)}, which holds no state of an optax_rms rule. For one from "
-            "optax or from an older release, call optax_rms.interop.convert_state first."
-        )
     return {name: _unboxed(_merged(name, trees)) for name, trees in parts.items()}
 
 
@@ -115,6 +110,7 @@ def write_state(state: Tree, **trees: Tree) -> Tree:
     The result has the layout, storage and sharding of `state`. Compact storage rounds to its
     nearest code. Under `jit` values cannot be checked, and a negative square or size becomes 0.
     With bias correction, clearing a mean square is an error, and so is writing one at a count of 0.
+    Kronecker Rprop takes the nearest step sizes that are a product of one size for each axis.
 
     Args:
       state: Any state that `read_state` takes.
@@ -138,17 +134,20 @@ def write_state(state: Tree, **trees: Tree) -> Tree:
             raise ValueError(f"state has no {name!r} to write. It has {', '.join(present)}.")
         values[name] = _checked(name, tree, present[name])
     _check_bias_correction(state, values.get("mean_square", {}))
-    return buffers.write(state, lambda slot: values.get(slot.name, {}).get(slot.place))
+    return buffers.write(state, lambda slot: values.get(slot.name, {}).get(slot.key_path))
 
 
-def _check_bias_correction(state: Tree, squares: dict[Place, Array]) -> None:
+def _check_bias_correction(state: Tree, squares: dict[PlainKeyPath, Array]) -> None:
     """Bias correction has one count, which takes every mean square to be that many steps old."""
     for stage in our_stages(state):
         if not isinstance(stage.node, ScaleByRmsWithCountState):
             continue
         count = concrete_or_none(jax.tree.leaves(stage.node)[0])
         for path, old in jax.tree.leaves_with_path(buffers.read(stage)["mean_square"]):
-            label, new = "/".join(place_of(path)) or "params", squares.get(place_of(path))
+            label, new = (
+                "/".join(plain_key_path(path)) or "params",
+                squares.get(plain_key_path(path)),
+            )
             if count is None or new is None or not all(map(_can_be_read, (old, new))):
                 continue
             if not count.any() and np.any(new):
@@ -169,9 +168,9 @@ def _can_be_read(leaf: Array) -> bool:
     return not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True)
 
 
-def _checked(name: str, tree: Tree, like: Tree) -> dict[Place, Array]:
-    """The leaves of `tree` by their places, if they fit `like`."""
-    given, wanted = ({place_of(p): x for p, x in by_path(t).items()} for t in (tree, like))
+def _checked(name: str, tree: Tree, like: Tree) -> dict[PlainKeyPath, Array]:
+    """The leaves of `tree` by their key paths, if they fit `like`."""
+    given, wanted = ({plain_key_path(p): x for p, x in by_path(t).items()} for t in (tree, like))
     missing, extra = missing_and_extra(given, wanted)
     if missing or extra:
         raise ValueError(
@@ -180,14 +179,15 @@ def _checked(name: str, tree: Tree, like: Tree) -> dict[Place, Array]:
             f"Missing: {some(map('/'.join, missing))}. Extra: {some(map('/'.join, extra))}."
         )
     found = {p: x for p, x in given.items() if not (is_absent(x) or is_absent(wanted.get(p)))}
-    for place, leaf in found.items():
-        label, allowed = f"{name} of {'/'.join(place) or 'params'}", _ALLOWED[name]
-        if np.shape(leaf) != wanted[place].shape:
+    for key_path, leaf in found.items():
+        label, allowed = f"{name} of {'/'.join(key_path) or 'params'}", _ALLOWED[name]
+        if np.shape(leaf) != wanted[key_path].shape:
             raise ValueError(
-                f"The {label} has shape {np.shape(leaf)}, but must have {wanted[place].shape}. "
-                "To change a parameter's shape, write into the state of a new init."
+                f"The {label} has shape {np.shape(leaf)}, but must have "
+                f"{wanted[key_path].shape}. To change a parameter's shape, write into the state of a "
+                "new init."
             )
-        if np.iscomplexobj(leaf) and wanted[place].dtype.kind != "c":
+        if np.iscomplexobj(leaf) and wanted[key_path].dtype.kind != "c":
             raise TypeError(f"The {label} is complex, but must be real.")
         if _can_be_read(leaf):
             numbers = np.asarray(leaf).real
@@ -199,7 +199,8 @@ def _checked(name: str, tree: Tree, like: Tree) -> dict[Place, Array]:
 def step_sizes(state: Tree) -> Tree:
     """Reads Rprop's step sizes Δ from an optimizer's state.
 
-    For `matrix_rprop` they are each parameter's reach: the furthest that one step can move it.
+    For `matrix_rprop` and `kronecker_rprop` they are each parameter's reach: the furthest that one
+    step can move it.
 
     Args:
       state: Rprop's state or any that encloses it, such as a chain's. It may have leading axes

@@ -12,7 +12,7 @@ from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 from optax_rms._base.numerics import largest_square, widen, working_dtype
-from optax_rms._base.trees import Place, place_of
+from optax_rms._base.trees import PlainKeyPath, plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._engine import checks
 from optax_rms._engine.creation import nearest_codes, placed_like
@@ -36,7 +36,7 @@ class Slot(NamedTuple):
 
     stage: Stage
     name: str
-    place: Place
+    key_path: PlainKeyPath
     shape: tuple[int, ...]
 
 
@@ -61,6 +61,11 @@ _VIEWS |= dict.fromkeys((matrix_state.MatrixState, KroneckerState), matrix_state
 def is_rprop(stage: Stage) -> bool:
     """Whether a stage has step sizes."""
     return type(stage.node) in _VIEWS
+
+
+def has_matrix(stage: Stage) -> bool:
+    """Whether a stage is matrix or Kronecker Rprop's."""
+    return _VIEWS.get(type(stage.node)) is matrix_state
 
 
 def holds_rate(stage: Stage) -> bool:
@@ -119,7 +124,7 @@ def read_slots(state: Tree) -> list[tuple[Slot, Array]]:
             trees["origin"] = _VIEWS[type(stage.node)].read_origins(stage.node)
         for name, tree in trees.items():
             for path, leaf in jax.tree.leaves_with_path(tree):
-                found.append((Slot(stage, name, place_of(path), leaf.shape), leaf))
+                found.append((Slot(stage, name, plain_key_path(path), leaf.shape), leaf))
     return found
 
 
@@ -127,7 +132,7 @@ def write(state: Tree, fetch: Fetch) -> Tree:
     """`state` with whatever `fetch` gives. If it gives everything, the buffers may be shapes."""
 
     def value_for(stage: Stage, name: str, path: KeyPath, old: Array) -> ArrayLike | None:
-        return fetch(Slot(stage, name, place_of(path), jnp.shape(old)))
+        return fetch(Slot(stage, name, plain_key_path(path), jnp.shape(old)))
 
     def write_floats(stage: Stage, name: str, buffer: Tree) -> Tree:
         codec = codec_of(buffer)

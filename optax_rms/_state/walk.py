@@ -8,6 +8,7 @@ import optax
 from jax.tree_util import GetAttrKey, KeyPath, SequenceKey
 
 from optax_rms._base.types import Tree
+from optax_rms._engine.checks import describe
 from optax_rms._engine.schedule import RateState
 from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
 from optax_rms._optimizers.matrix_rprop.state import MatrixState
@@ -98,6 +99,16 @@ def stages(state: Tree) -> list[Stage]:
 def our_stages(state: Tree) -> list[Stage]:
     """The stages that hold our rules' buffers."""
     return [stage for stage in stages(state) if stage.is_ours]
+
+
+def required_stages(state: Tree) -> list[Stage]:
+    """The same, but there must be one."""
+    if not (found := our_stages(state)):
+        raise ValueError(
+            f"state is {describe(state)}, which holds no state of an optax_rms rule. For one from "
+            "optax or from an older release, call optax_rms.interop.convert_state first."
+        )
+    return found
 
 
 def nesting_fields(stage: Stage) -> list[str]:

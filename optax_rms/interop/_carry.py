@@ -24,7 +24,7 @@ class Carried(NamedTuple):
 
 
 def carry(
-    sources: list[Extra], targets: list[Extra], keep: Keep | None, step: int | None
+    sources: list[Extra], targets: list[Extra], keep: Keep | None, step: int | None, may_drop: bool
 ) -> Carried:
     """Matches extras by their meaning, and then by their parameters and their order."""
     old, new = (defaultdict[Hashable, list[Extra]](list) for _ in range(2))
@@ -42,27 +42,32 @@ def carry(
         if len(found) == len(peers) and len({extra.scope for extra in found}) == 1:
             found = [found[peers.index(target.path)]]  # as many on each side, so in order
         used |= {extra.path for extra in found}
-        if target.is_clock and step is not None:
+        if target.is_step_counter and step is not None:
             values[target.path] = step
         elif target.is_setting and (keep == "like" or not found):
             continue
-        elif found or (target.is_clock and (found := _clocks_for(target, counts))):
+        elif found or (target.is_step_counter and (found := _step_counters_for(target, counts))):
             values[target.path] = _agreed(target, found)
             if target.is_setting:
                 _check_setting(target, found[0], keep)
-        elif target.place and not target.is_optional:
+        elif target.key_path and not target.is_optional:
             missing += [target] * ((type(target.stage.node), target.field) in fields)
 
-    times = [values[target.path] for target in targets if target.is_clock and target.path in values]
+    times = [
+        values[target.path]
+        for target in targets
+        if target.is_step_counter and target.path in values
+    ]
 
     def is_dropped(extra: Extra) -> bool:
-        if extra.is_clock:
+        if extra.is_step_counter:
             is_kept = any(step is not None or np.array_equal(extra.value, time) for time in times)
             return extra.is_schedule and not is_kept
         return not (extra.is_optional or (extra.is_setting and keep == "like"))
 
     dropped = [extra for extra in sources if extra.path not in used and is_dropped(extra)]
-    if lost := [f"{extra.place[0]}={extra.value}" for extra in dropped if extra.is_setting]:
+    lost = [f"{extra.key_path[0]}={extra.value}" for extra in dropped if extra.is_setting]
+    if lost and not may_drop:
         raise ValueError(
             f"state has the injected settings {some(lost)}, and like has no place for them in the "
             'same rule. Pass settings="like" to go on with those that like was built with.'
@@ -72,13 +77,13 @@ def carry(
     return Carried(values, missing, dropped)
 
 
-def _clocks_for(target: Extra, counts: list[Extra]) -> list[Extra]:
+def _step_counters_for(target: Extra, counts: list[Extra]) -> list[Extra]:
     """The counts that tell a new schedule where the run stands. With none at all, it is at 0."""
     alike = [
         count
         for count in counts
         if count.accumulators == target.accumulators
-        and (count.is_clock or count.stage.is_ours or count.field == "gradient_step")
+        and (count.is_step_counter or count.stage.is_ours or count.field == "gradient_step")
     ]
     if target.is_schedule and not alike and any(np.any(count.value) for count in counts):
         raise ValueError(
@@ -98,7 +103,7 @@ def _check_setting(target: Extra, source: Extra, keep: Keep | None) -> None:
         there = "a schedule" if target.is_scheduled else target.value
         choices = '"like"' if target.is_scheduled else '"saved" or settings="like"'
         raise ValueError(
-            f"{target.place[0]} is {source.value} in state, but {there} in like. "
+            f"{target.key_path[0]} is {source.value} in state, but {there} in like. "
             f"Pass settings={choices} to say which to go on with."
         )
 
@@ -107,7 +112,8 @@ def _agreed(target: Extra, found: list[Extra]) -> Array:
     first, *others = (extra.value for extra in found)
     if not target.is_optional and not all(np.array_equal(first, other) for other in others):
         way_out = (
-            ', or pass settings="like"' * target.is_setting + ", or pass step=" * target.is_clock
+            ', or pass settings="like"' * target.is_setting
+            + ", or pass step=" * target.is_step_counter
         )
         raise ValueError(
             f"like has one {target}, but state has several that differ: "

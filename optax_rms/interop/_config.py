@@ -16,7 +16,7 @@ from jax.tree_util import KeyPath, keystr
 
 from optax_rms import presets
 from optax_rms._base.arguments import check_choice
-from optax_rms._base.trees import Place, by_path, missing_and_extra, place_of, some
+from optax_rms._base.trees import PlainKeyPath, by_path, missing_and_extra, plain_key_path, some
 from optax_rms._base.types import Rate, Transformation, Tree
 from optax_rms._state import buffers
 from optax_rms._state.walk import our_stages
@@ -163,11 +163,11 @@ def build(
     """The whole optimizer, and its parts by their labels. Here schedules are still functions."""
     used = [group for group in groups if group["leaves"]]
     label_at = {tuple(p): f"group{i}" for i, group in enumerate(used) for p in group["leaves"]}
-    label_at |= {tuple(place): "frozen" for place in frozen}
+    label_at |= {tuple(key_path): "frozen" for key_path in frozen}
     extra: dict[str, object] = {"storage": storage}
     if undecayed:
         decays = dict.fromkeys(label_at, True) | dict.fromkeys(map(tuple, undecayed), False)
-        extra["weight_decay_mask"] = _by_place(decays)
+        extra["weight_decay_mask"] = _by_key_path(decays)
     parts = {f"group{i}": _optimizer(g["preset"], g["options"] | extra) for i, g in enumerate(used)}
     whole = parts["group0"]
     if frozen or len(used) > 1:
@@ -205,28 +205,28 @@ def _optimizer(name: str, options: Config) -> Transformation:
     return inject(options["momentum"])
 
 
-def _by_place(value_at: Mapping[Place, object]) -> Callable[[Tree], Tree]:
+def _by_key_path(value_at: Mapping[PlainKeyPath, object]) -> Callable[[Tree], Tree]:
     """A function from the parameters, or any part of them, to each leaf's value."""
 
     def find(path: KeyPath, _: object) -> object:
-        if place_of(path) not in value_at:
+        if plain_key_path(path) not in value_at:
             raise ValueError(
                 f"params{keystr(path)} is not among the leaves that to_params returns. To train "
                 "it, build your own optimizer and move the state over with convert_state."
             )
-        return value_at[place_of(path)]
+        return value_at[plain_key_path(path)]
 
     return lambda params: jax.tree.map_with_path(find, params)
 
 
-def _partition(parts: Tree, label_at: Mapping[Place, str]) -> Transformation:
+def _partition(parts: Tree, label_at: Mapping[PlainKeyPath, str]) -> Transformation:
     """`optax.partition`, but that it names missing leaves, where optax prints both trees."""
-    partition: Tree = optax.partition(parts, _by_place(label_at))
+    partition: Tree = optax.partition(parts, _by_key_path(label_at))
 
     def update(updates: Tree, state: Tree, params: Tree = None, **extra_args: Any) -> Tree:
         shapes = [buffers.shapes(stage) for stage in our_stages(state.inner_states["group0"])]
         given, wanted = (
-            {place_of(path): leaf for path, leaf in by_path(tree).items()}
+            {plain_key_path(path): leaf for path, leaf in by_path(tree).items()}
             for tree in (updates, shapes[0] if shapes else ())
         )
         if missing := missing_and_extra(given, {p: 0 for p in wanted if p in label_at})[0]:

@@ -7,21 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import KeyPath, SequenceKey, keystr
 
 from optax_rms._base.arguments import POSITIVE, check_choice, check_prefix, whole_number
-from optax_rms._base.trees import Place, place_of, some
+from optax_rms._base.numerics import abs_sq
+from optax_rms._base.trees import PlainKeyPath, plain_key_path, some
 from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._engine.creation import placed_like
 from optax_rms._state import buffers
 from optax_rms._state.buffers import Slot, holds_rate
-from optax_rms._state.walk import our_stages
+from optax_rms._state.walk import Stage, our_stages
 from optax_rms.interop import _format1, _optax
 from optax_rms.interop._carry import Carried, Keep, carry
-from optax_rms.interop._extras import LATER_STAGE, Extra, extras, may_scale
+from optax_rms.interop._extras import RATE_IN_LATER_STAGE, Extra, extras, may_scale, own_part
 
 Missing = Literal["error", "init"]
+OnExtra = Literal["error", "drop"]
 _OPTIONAL = ("origin", "sign")  # another kind of Rprop may have no use for these
 
 
@@ -30,6 +32,7 @@ def convert_state(
     like: Tree,
     *,
     missing: Missing = "error",
+    extra: OnExtra = "error",
     settings: Keep | None = None,
     learning_rate: Tree = None,
     step: int | None = None,
@@ -38,8 +41,8 @@ def convert_state(
 
     Buffers are matched by parameter path, so the two may differ in their storage, chains,
     partitions and wrappers. Step counts and other stages' state come along, and a stage that only
-    `like` has starts afresh. Anything in `state` that has no place is an error. It never chooses a
-    setting for you. Between `rprop` and `matrix_rprop`, the step sizes come along.
+    `like` has starts afresh. It never drops anything or chooses a setting unless you say so.
+    Between the kinds of Rprop, the step sizes come along.
 
     `state` may be ours in any format version, or from `optax.rmsprop` or `optax.rprop`. Three
     things are not determined by what is saved:
@@ -56,6 +59,9 @@ def convert_state(
       like: `tx.init(params)`, for the optimizer that is to continue.
       missing: What to do about parameters or buffers that only `like` has: `"error"`, or `"init"`
         to keep them as `like` has them.
+      extra: What to do about whatever has no place in `like`, such as momentum, a schedule's count
+        or a layer that is now frozen: `"error"`, or `"drop"`. A rule that is no longer centered
+        gets the mean square that the mean and the variance amount to.
       settings: Which to keep where settings from `optax.inject_hyperparams` differ: `"saved"` or
         `"like"`. Without it, a difference is an error. One rule's never go to another rule.
       learning_rate: The rate of the last step, if only one of the two has `lr_in_momentum`. The
@@ -75,6 +81,7 @@ def convert_state(
       -0.12
     """
     check_choice("missing", missing, get_args(Missing))
+    check_choice("extra", extra, get_args(OnExtra))
     if settings is not None:
         check_choice("settings", settings, get_args(Keep))
     check_prefix("learning_rate", learning_rate, POSITIVE, True)
@@ -86,31 +93,34 @@ def convert_state(
                 f"{name} is {describe(tree)}, which holds nothing to convert. "
                 "Build like as tx.init(params), for an optax_rms optimizer."
             )
-    carried = carry(
-        sources, targets, settings, None if step is None else whole_number("step", step)
-    )
-    rates = {place_of(path): rate for path, rate in jax.tree.leaves_with_path(learning_rate)}
-    unused: dict[tuple[str, Place], list[tuple[Slot, Array]]] = defaultdict(list)
+    step = None if step is None else whole_number("step", step)
+    carried = carry(sources, targets, settings, step, extra == "drop")
+    rates = {plain_key_path(path): rate for path, rate in jax.tree.leaves_with_path(learning_rate)}
+    unused: dict[tuple[str, PlainKeyPath], list[tuple[Slot, Array]]] = defaultdict(list)
     for slot, value in buffers.read_slots(state):
-        unused[slot.name, slot.place].append((slot, value))
+        unused[slot.name, slot.key_path].append((slot, value))
     filled: list[tuple[Slot, Slot]] = []
     lacking: list[Slot] = []
 
     def fetch(slot: Slot) -> Array | None:
-        if not unused[slot.name, slot.place]:
+        centered = unused["variance", slot.key_path], unused["mean", slot.key_path]
+        if slot.name == "mean_square" and all(centered) and not unused[slot.name, slot.key_path]:
+            (source, variance), (_, mean) = centered[0].pop(0), centered[1][0]
+            unused[slot.name, slot.key_path].append((source, variance + abs_sq(mean)))
+        if not unused[slot.name, slot.key_path]:
             lacking.append(slot)
             return None
-        source, value = unused[slot.name, slot.place].pop(0)
+        source, value = unused[slot.name, slot.key_path].pop(0)
         filled.append((source, slot))
         return _in_units_of(slot, source, _shaped(_label(slot), value, slot.shape), rates)
 
     converted = buffers.write(like, fetch)
     _check_units(filled, bool(rates))
     dropped = [slot for left in unused.values() for slot, _ in left]
-    _check_all_placed(dropped, lacking, carried, missing)
-    _check_bias_correction(targets, carried, [slot for _, slot in filled], lacking)
+    _check_all_placed(dropped, lacking, carried, missing, extra)
+    _check_ages(targets, carried, [slot for _, slot in filled], lacking)
 
-    def extra(path: KeyPath, template: Array) -> Array:
+    def other(path: KeyPath, template: Array) -> Array:
         if path not in carried.values:
             return template
         value, kind = carried.values[path], jax.typeof(template)
@@ -118,17 +128,19 @@ def convert_state(
         array = _shaped(f"state{keystr(path)}", array, kind.shape)
         return placed_like(template, jnp.array(array, kind.dtype))
 
-    return jax.tree.map_with_path(extra, converted)
+    return jax.tree.map_with_path(other, converted)
 
 
 def _label(slot: Slot) -> str:
-    return f"the {slot.name} of {'/'.join(slot.place) or 'params'}"
+    return f"the {slot.name} of {'/'.join(slot.key_path) or 'params'}"
 
 
-def _in_units_of(target: Slot, source: Slot, value: Array, rates: dict[Place, Array]) -> Array:
+def _in_units_of(
+    target: Slot, source: Slot, value: Array, rates: dict[PlainKeyPath, Array]
+) -> Array:
     if holds_rate(target.stage) == holds_rate(source.stage):
         return value
-    prefixes = (target.place[:n] for n in range(len(target.place) + 1))
+    prefixes = (target.key_path[:n] for n in range(len(target.key_path) + 1))
     if (rate := next((rates[prefix] for prefix in prefixes if prefix in rates), None)) is None:
         raise ValueError(
             f"In state {_label(source)} is that of lr_in_momentum={holds_rate(source.stage)}, and "
@@ -145,7 +157,8 @@ def _check_units(filled: list[tuple[Slot, Slot]], has_rates: bool) -> None:
         if before != after:
             raise ValueError(
                 f"The momentum at state{keystr(pair[0].path)} is followed by other stages than it "
-                f"is in like. {LATER_STAGE} The same goes for like, but there divide."
+                f"is in like. If the rule has a rate of its own in both, {_part_by_part(*pair)} "
+                f"The other stages then start afresh. {RATE_IN_LATER_STAGE} For like, divide."
             )
     if has_rates and all(holds_rate(before) == holds_rate(after) for before, after in pairs):
         raise ValueError(
@@ -154,22 +167,30 @@ def _check_units(filled: list[tuple[Slot, Slot]], has_rates: bool) -> None:
         )
 
 
+def _part_by_part(source: Stage, target: Stage) -> str:
+    """How to convert the rule's part of one chain into its part of another."""
+    into = own_part(target)
+    call = f"convert_state(state{keystr(own_part(source))}, like{keystr(into)})"
+    if not into:
+        return f"the new state is `{call}`."
+    if len(into) == 1 and isinstance(into[0], SequenceKey):
+        return f"the new state is `(*like[:{into[0].idx}], {call}, *like[{into[0].idx + 1}:])`."
+    return f"put `{call}` in the place of like{keystr(into)}."
+
+
 def _check_all_placed(
-    dropped: list[Slot], lacking: list[Slot], carried: Carried, missing: Missing
+    dropped: list[Slot], lacking: list[Slot], carried: Carried, missing: Missing, extra: OnExtra
 ) -> None:
     lost, absent = (
         [*(_label(slot) for slot in slots if slot.name not in _OPTIONAL), *map(str, others)]
         for slots, others in ((dropped, carried.dropped), (lacking, carried.missing))
     )
-    if lost:
-        has_clock = any(extra.is_clock for extra in carried.dropped)
+    if lost and extra == "error":
         raise ValueError(
             f"like has no place for {some(lost)}"
             + (f", and has {some(absent)} instead. " if absent else ". ")
             + "Build like from the same parameters, with the same rule, centered, momentum and "
-            "bias_correction and the same other stages. To leave something behind on purpose, use "
-            "write_state(like, ...) with what you keep of read_state(state)."
-            + (" A constant rate keeps the count as optax.constant_schedule(rate)." * has_clock)
+            'bias_correction and the same other stages, or pass extra="drop" to leave these behind.'
         )
     if absent and missing == "error":
         raise ValueError(
@@ -178,13 +199,15 @@ def _check_all_placed(
         )
 
 
-def _check_bias_correction(
+def _check_ages(
     targets: list[Extra], carried: Carried, filled: list[Slot], lacking: list[Slot]
 ) -> None:
     """A stage that corrects its averages by one count needs them all to be that old."""
     has_old = {slot.stage.path for slot in filled}
     has_new = {slot.stage.path for slot in lacking} | {e.stage.path for e in carried.missing}
-    for count in (target for target in targets if target.field == "count" and not target.is_clock):
+    for count in (
+        target for target in targets if target.field == "count" and not target.is_step_counter
+    ):
         if count.path not in carried.values and count.stage.path in has_old:
             raise ValueError(
                 f"state has no {count}, so its averages were not corrected for their bias. "

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from jax.tree_util import keystr
 
-from optax_rms._base.trees import place_of
+from optax_rms._base.trees import plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._optimizers.rmsprop.state import ScaleByRmsWithCountState
 from optax_rms._optimizers.rprop.state import ForwardState
 from optax_rms._state.buffers import Slot, holds_rate, is_rprop, read_slots
 from optax_rms._state.walk import stages
-from optax_rms.interop._extras import LATER_STAGE, Extra, extras, may_scale
+from optax_rms.interop._extras import RATE_IN_LATER_STAGE, Extra, extras, may_scale, own_part
 from optax_rms.interop._import import PARTS
 from optax_rms.interop._param_map import ParamMap, Tensors
 
@@ -49,12 +50,12 @@ class Exported(NamedTuple):
                     "preset for like, and the rate of the last step as learning_rate=."
                 )
             for setting in self.settings:
-                if setting.concerns(frozenset([slot.place])):
+                if setting.concerns(frozenset([slot.key_path])):
                     _check_setting(name, slot, setting, theirs)
 
 
 def _check_setting(name: str, slot: Slot, setting: Extra, theirs: Mapping[str, Any]) -> None:
-    own = setting.place[0]
+    own = setting.key_path[0]
     key = _SYNONYMS.get(own, own)
     is_the_rule_s = any(outer.path == setting.stage.path for outer in slot.stage.wrappers)
     # Legacy Keras's decay is of the rate, and a mask may have left a tensor out of weight decay.
@@ -78,26 +79,30 @@ def export(state: Tree, param_map: ParamMap) -> Exported:
     """The buffers of each tensor that `state` has any for."""
     _check_stages(state)
     index_of = {
-        place_of(leaf.path): i for i, leaf in enumerate(param_map.leaves) if leaf.is_trained
+        plain_key_path(leaf.path): i for i, leaf in enumerate(param_map.leaves) if leaf.is_trained
     }
     leaves: dict[str, dict[int, np.ndarray]] = {}
     slots: dict[str, list[Slot]] = {}
     for slot, value in read_slots(state):
-        name, place = slot.name, slot.place
-        part = place[-1] if place not in index_of and place[-1:] and place[-1] in PARTS else None
-        index = index_of.get(place[:-1] if part else place)
+        name, key_path = slot.name, slot.key_path
+        part = (
+            key_path[-1]
+            if key_path not in index_of and key_path[-1:] and key_path[-1] in PARTS
+            else None
+        )
+        index = index_of.get(key_path[:-1] if part else key_path)
         if index is None or param_map.leaves[index].shape != value.shape:
             raise ValueError(
-                f"state has a {name} of shape {value.shape} for {'/'.join(place)}, but to_params "
-                "makes no such leaf from the optimizer's parameters. Pass the to_params and the "
-                "optimizer of the model that was trained."
+                f"state has a {name} of shape {value.shape} for {'/'.join(key_path)}, but "
+                "to_params makes no such leaf from the optimizer's parameters. Pass the to_params "
+                "and the optimizer of the model that was trained."
             )
         for source in filter(None, param_map.leaves[index].sources):
             slots.setdefault(source, []).append(slot)
         found = leaves.setdefault(name, {})
         if index in found and part != "imaginary":
             raise ValueError(
-                f"state holds two of {name} for {'/'.join(place)}. Pass one part of it."
+                f"state holds two of {name} for {'/'.join(key_path)}. Pass one part of it."
             )
         found[index] = (
             found[index] + 1j * np.asarray(value) if index in found else np.asarray(value)
@@ -148,13 +153,18 @@ def _check_stages(state: Tree) -> None:
                 "is 0, and export then."
             )
         if stage.is_ours and holds_rate(stage) and may_scale(stage):
-            raise ValueError(f"Other stages follow the momentum in state. {LATER_STAGE}")
+            raise ValueError(
+                "Other stages follow the momentum in state. If the rule has a rate of its own, "
+                f"pass only `state{keystr(own_part(stage))}`. {RATE_IN_LATER_STAGE}"
+            )
 
 
 def _updates(others: list[Extra]) -> int | None:
     """The count of updates, as against micro-batches. A schedule's is the one that matters."""
     counts = [
-        e for e in others if (e.is_clock or e.field == "gradient_step") and not e.accumulators
+        e
+        for e in others
+        if (e.is_step_counter or e.field == "gradient_step") and not e.accumulators
     ]
     values = {int(count.value) for count in [c for c in counts if c.is_schedule] or counts}
     if len(values) > 1:

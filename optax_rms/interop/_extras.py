@@ -7,13 +7,11 @@ from typing import NamedTuple
 import jax
 import optax
 from jax import Array
-from jax.tree_util import GetAttrKey, KeyPath, keystr
+from jax.tree_util import GetAttrKey, KeyPath, SequenceKey, keystr
 
-from optax_rms._base.trees import Place, place_of
+from optax_rms._base.trees import PlainKeyPath, plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._optimizers.compensation.api import CompensationState
-from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
-from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, nesting_fields, stages
@@ -36,7 +34,7 @@ class Extra(NamedTuple):
 
     Attributes:
       meaning: What two extras share if one can take the other's place.
-      place: Its place in its field: a parameter's, or the name of a setting.
+      key_path: Its key path in its field: a parameter's, or the name of a setting.
       path: Its path in the whole state.
       scope: The parameters that it concerns, or none if that cannot be told.
       accumulators: How many `optax.MultiSteps` it is outside of. If none, a count is of updates.
@@ -45,10 +43,10 @@ class Extra(NamedTuple):
     meaning: Hashable
     stage: Stage
     field: str
-    place: Place
+    key_path: PlainKeyPath
     path: KeyPath
     value: Array
-    scope: frozenset[Place] = frozenset()
+    scope: frozenset[PlainKeyPath] = frozenset()
     accumulators: int = 0
 
     @property
@@ -56,7 +54,7 @@ class Extra(NamedTuple):
         return isinstance(self.stage.node, _SCHEDULES)
 
     @property
-    def is_clock(self) -> bool:
+    def is_step_counter(self) -> bool:
         """Whether it counts the steps of the run, and not those of one average."""
         return self.field == "count" and isinstance(self.stage.node, _SCHEDULES + _INJECTED)
 
@@ -67,13 +65,13 @@ class Extra(NamedTuple):
     @property
     def is_scheduled(self) -> bool:
         """Whether it is a setting that a schedule overwrites at every step."""
-        return self.place[0] in getattr(self.stage.node, "hyperparams_states", ())
+        return self.key_path[0] in getattr(self.stage.node, "hyperparams_states", ())
 
     @property
     def is_optional(self) -> bool:
-        return self.field in _OPTIONAL or self.place == ("dither",)
+        return self.field in _OPTIONAL or self.key_path == ("dither",)
 
-    def concerns(self, scope: frozenset[Place]) -> bool:
+    def concerns(self, scope: frozenset[PlainKeyPath]) -> bool:
         return not self.scope or not scope or not self.scope.isdisjoint(scope)
 
     def __str__(self) -> str:
@@ -85,17 +83,17 @@ def extras(state: Tree) -> list[Extra]:
     everything = stages(state)
     leaves = {stage.path: list(_leaves(stage)) for stage in everything}
     # What is within each wrapper, under its path, and within the whole state, under None.
-    places: dict[KeyPath | None, set[Place]] = defaultdict(set)
+    key_paths: dict[KeyPath | None, set[PlainKeyPath]] = defaultdict(set)
     rules: dict[KeyPath, set[Hashable]] = defaultdict(set)
     for stage in everything:
         own = _parameters(stage, leaves[stage.path])
-        places[None] |= own
+        key_paths[None] |= own
         for wrapper in stage.wrappers:
-            places[wrapper.path] |= own
+            key_paths[wrapper.path] |= own
             rules[wrapper.path] |= _rule(stage, leaves[stage.path])
-    scopes = {path: frozenset(found) for path, found in places.items()}
+    scopes = {path: frozenset(found) for path, found in key_paths.items()}
 
-    def scope_of(stage: Stage) -> frozenset[Place]:
+    def scope_of(stage: Stage) -> frozenset[PlainKeyPath]:
         masks = [
             outer.path for outer in stage.wrappers if isinstance(outer.node, optax.MaskedState)
         ]
@@ -112,7 +110,9 @@ def extras(state: Tree) -> list[Extra]:
             ]
             # One rule's ε is not another's, and micro-batches are not updates.
             more = (
-                frozenset(rules[stage.path]) if extra.is_setting else len(outside) * extra.is_clock
+                frozenset(rules[stage.path])
+                if extra.is_setting
+                else len(outside) * extra.is_step_counter
             )
             found.append(extra._replace(meaning=(extra.meaning, more), accumulators=len(outside)))
     return found
@@ -121,8 +121,8 @@ def extras(state: Tree) -> list[Extra]:
 def _leaves(stage: Stage) -> Iterator[Extra]:
     node, nesting = stage.node, nesting_fields(stage)
     if not hasattr(node, "_fields"):
-        place = place_of(stage.path)
-        yield Extra(place, stage, place[-1] if place else "leaf", (), stage.path, node)
+        key_path = plain_key_path(stage.path)
+        yield Extra(key_path, stage, key_path[-1] if key_path else "leaf", (), stage.path, node)
         return
     for field, value in node._asdict().items():
         owner: object = _INJECTED if isinstance(node, _INJECTED) else type(node)
@@ -133,21 +133,20 @@ def _leaves(stage: Stage) -> Iterator[Extra]:
         elif field in nesting or (stage.is_ours and field not in ("count", *_OPTIONAL)):
             continue
         elif buffers.is_rprop(stage):  # a matrix fits only the same parameters, in the same order
-            is_matrix = isinstance(node, MatrixState | KroneckerState)
-            owner = tuple(_places(buffers.shapes(stage))) if is_matrix else None
+            owner = tuple(_key_paths(buffers.shapes(stage))) if buffers.has_matrix(stage) else None
         for path, leaf in jax.tree.leaves_with_path(value):
-            place = place_of(path)
-            yield Extra((owner, field, place), stage, field, place, (*at, *path), leaf)
+            key_path = plain_key_path(path)
+            yield Extra((owner, field, key_path), stage, field, key_path, (*at, *path), leaf)
 
 
-def _places(tree: Tree) -> Iterable[Place]:
-    return (place_of(path) for path, _ in jax.tree.leaves_with_path(tree))
+def _key_paths(tree: Tree) -> Iterable[PlainKeyPath]:
+    return (plain_key_path(path) for path, _ in jax.tree.leaves_with_path(tree))
 
 
-def _parameters(stage: Stage, leaves: list[Extra]) -> set[Place]:
+def _parameters(stage: Stage, leaves: list[Extra]) -> set[PlainKeyPath]:
     if stage.is_ours:
-        return set(_places(buffers.shapes(stage))) - {()}
-    return {leaf.place for leaf in leaves if not (leaf.is_setting or leaf.is_optional)} - {()}
+        return set(_key_paths(buffers.shapes(stage))) - {()}
+    return {leaf.key_path for leaf in leaves if not (leaf.is_setting or leaf.is_optional)} - {()}
 
 
 def _rule(stage: Stage, leaves: list[Extra]) -> set[Hashable]:
@@ -156,7 +155,7 @@ def _rule(stage: Stage, leaves: list[Extra]) -> set[Hashable]:
         return {"Rprop"}
     if stage.is_ours:
         return {"SMORMS3" if isinstance(stage.node, Smorms3State) else "RMSprop"}
-    return {type(stage.node) for leaf in leaves if not (leaf.is_clock or leaf.is_setting)}
+    return {type(stage.node) for leaf in leaves if not (leaf.is_step_counter or leaf.is_setting)}
 
 
 def may_scale(stage: Stage) -> list[type]:
@@ -165,8 +164,15 @@ def may_scale(stage: Stage) -> list[type]:
     return [kind for kind in kinds if kind not in (CompensationState, optax.ZeroNansState)]
 
 
-LATER_STAGE = (
-    "A later stage of the chain may apply the rate, and the momentum would then be in other units. "
-    "If the rule has a rate of its own, pass only its part of the chain, such as state[0]. If its "
-    "learning_rate is None, also multiply the momentum by minus the rate, with write_state."
+def own_part(stage: Stage) -> KeyPath:
+    """The path to the largest part of the state in which nothing may rescale a stage's updates."""
+    links = [index for index, key in enumerate(stage.path) if isinstance(key, SequenceKey)]
+    pairs = zip(links, stage.later, strict=False)
+    ends = [index + 1 for index, later in pairs if may_scale(stage._replace(later=(later,)))]
+    return stage.path[: max(ends, default=0)]
+
+
+RATE_IN_LATER_STAGE = (
+    "But a later stage may apply the rate, and the momentum is then in other units. So if the "
+    "rule's learning_rate is None, also multiply the momentum by minus the rate, with write_state."
 )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from optax_rms._base.numerics import working_dtype
-from optax_rms._base.trees import place_of
+from optax_rms._base.trees import plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._engine.creation import filled_like
 from optax_rms._optimizers.rprop import state as rprop_state
@@ -141,16 +141,16 @@ def _rprop(state: Tree) -> Tree:
     for path, word in jax.tree.leaves_with_path(words):
         if isinstance(wrapped, Steps16):  # 14 bits count down from the upper bound to the lower
             (low, high), bits = to_bits(*jax.tree.leaves(wrapped.bounds)), word.astype(jnp.int32)
-            places = 32 - jax.lax.clz((high - low) // (2**14 - 1))
-            size = from_bits(jnp.maximum(high - ((bits >> 2) << places), low))
+            key_paths = 32 - jax.lax.clz((high - low) // (2**14 - 1))
+            size = from_bits(jnp.maximum(high - ((bits >> 2) << key_paths), low))
             negative = (bits & 2) == 2
         else:
             bits = to_bits(word)
             size, negative = from_bits(bits & (jnp.iinfo(bits.dtype).max - 1)), bits < 0
         unsigned, shrunk = (bits & 1) == 1, Shrink(*shrink.astype(size.dtype)).applied_to(size)
-        values["step_size", place_of(path)] = jnp.where(unsigned & negative, shrunk, size)
-        values["sign", place_of(path)] = jnp.where(unsigned, 0, jnp.where(negative, -1, 1))
-    return plain_rprop(words, state.last_value, lambda slot: values[slot.name, slot.place])
+        values["step_size", plain_key_path(path)] = jnp.where(unsigned & negative, shrunk, size)
+        values["sign", plain_key_path(path)] = jnp.where(unsigned, 0, jnp.where(negative, -1, 1))
+    return plain_rprop(words, state.last_value, lambda slot: values[slot.name, slot.key_path])
 
 
 def plain_rprop(like: Tree, last_value: Array, fetch: buffers.Fetch) -> Tree:

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from optax_rms._base.trees import place_of
+from optax_rms._base.trees import plain_key_path
 from optax_rms._base.types import Transformation, Tree
 from optax_rms._state import buffers as state_buffers
 from optax_rms._state.buffers import Fetch, Slot
@@ -49,7 +49,7 @@ def resume(
       rate_shares: As in a config.
       undecayed: The tensors that are left out of the weight decay.
     """
-    places = [place_of(leaf.path) for leaf in param_map.leaves]
+    key_paths = [plain_key_path(leaf.path) for leaf in param_map.leaves]
     owners = param_map.label({name: i for i, g in enumerate(groups) for name in g["names"]}, None)
     members: dict[int | None, list[int]] = defaultdict(list)
     for index, owner in enumerate(owners):
@@ -60,12 +60,12 @@ def resume(
             {
                 "preset": g["preset"],
                 "options": g["options"],
-                "leaves": [places[i] for i in members[n]],
+                "leaves": [key_paths[i] for i in members[n]],
             }
             for n, g in enumerate(groups)
         ],
-        [places[index] for index in members[None]],
-        list(compress(places, skips)),
+        [key_paths[index] for index in members[None]],
+        list(compress(key_paths, skips)),
         rate_shares,
     )
 
@@ -74,7 +74,7 @@ def resume(
         return param_map.move({key: _tensor(saved[key], name, part) for key in saved})
 
     def fetch(slot: Slot) -> np.ndarray:
-        index, part = int(slot.place[1]), slot.place[2] if slot.place[2:] else "real"
+        index, part = int(slot.key_path[1]), slot.key_path[2] if slot.key_path[2:] else "real"
         return moved(slot.name, part).pop(index)  # so that only one copy of the state is ever held
 
     shares = [*filter(None, (members[n] for n in range(len(groups)))), []]  # the last is frozen
@@ -119,7 +119,9 @@ def _state(
 
     def full_size(leaves: dict[int, Tree]) -> _Share:
         def struct(path: KeyPath, leaf: jax.Array) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(param_map.leaves[int(place_of(path)[0])].shape, leaf.dtype)
+            return jax.ShapeDtypeStruct(
+                param_map.leaves[int(plain_key_path(path)[0])].shape, leaf.dtype
+            )
 
         return _Share(jax.tree.map_with_path(struct, leaves))
 

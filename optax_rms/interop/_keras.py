@@ -45,7 +45,9 @@ def from_keras(
     Args:
       optimizer: The built optimizer, such as `model.optimizer`.
       to_params: The function that turns the weights, as `{variable.path: NumPy array}`, into your
-        parameters. It is applied to every buffer, so it may move elements but not compute.
+        parameters. It is applied to every buffer, so it may move elements but not compute. If
+        variables share a path, the later ones in `model.trainable_variables` get `#2`, `#3` and so
+        on after it.
       learning_rate: A rate or schedule in place of the optimizer's; a schedule resumes at the saved
         step count. Keras's own schedules come along by themselves, and so does any other that JAX
         can trace.
@@ -170,16 +172,22 @@ def _trained(optimizer: Any) -> dict[str, int]:
             "model.load_weights: Keras skips the saved state of an optimizer that is not built. "
             "If there is no state to load, start with optax_rms.presets.keras_rmsprop."
         )
-    for path, times in Counter(variable.path for variable in variables).items():
-        if times > 1:
-            raise ValueError(f"Two variables have the path {path!r}. Rename one.")
-    return {v.path: index for index, v in enumerate(variables) if v.trainable}
+    return {key: index for index, (key, v) in enumerate(_named(optimizer).items()) if v.trainable}
+
+
+def _named(optimizer: Any) -> dict[str, Any]:
+    """The variables by their paths, which two towers may share and which cannot be changed."""
+    named, times = {}, Counter[str]()
+    for variable in optimizer._trainable_variables:
+        times[path := variable.path] += 1
+        named[path if times[path] == 1 else f"{path}#{times[path]}"] = variable
+    return named
 
 
 def _param_map(optimizer: Any, to_params: ToParams) -> ParamMap:
-    variables = optimizer._trainable_variables
-    trained = {v.path: jax.ShapeDtypeStruct(v.shape, v.dtype) for v in variables if v.trainable}
-    frozen = {v.path: tuple(v.shape) for v in variables if not v.trainable}
+    named = _named(optimizer).items()
+    trained = {key: jax.ShapeDtypeStruct(v.shape, v.dtype) for key, v in named if v.trainable}
+    frozen = {key: tuple(v.shape) for key, v in named if not v.trainable}
     return ParamMap(to_params, Names(trained, frozen, {}, lambda _: None))
 
 

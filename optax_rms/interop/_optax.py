@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from optax_rms._base.numerics import abs_sq, largest_square, widen
-from optax_rms._base.trees import place_of
+from optax_rms._base.trees import plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._engine.leaf import compiled
 from optax_rms._optimizers.rmsprop.state import ScaleByVarianceState
@@ -52,11 +52,11 @@ def as_ours(state: Tree) -> Tree:
         if not isinstance(node, optax.ScaleByRpropState):
             return node
         values = {
-            (name, place_of(path)): leaf
+            (name, plain_key_path(path)): leaf
             for name, tree in {"step_size": node.step_sizes, "sign": node.prev_updates}.items()
             for path, leaf in jax.tree.leaves_with_path(tree)
         }
         unknown = jnp.float32(UNKNOWN_LOSS)
-        return plain_rprop(node.step_sizes, unknown, lambda slot: values[slot.name, slot.place])
+        return plain_rprop(node.step_sizes, unknown, lambda slot: values[slot.name, slot.key_path])
 
     return jax.tree.map(ours, state, is_leaf=lambda node: isinstance(node, _THEIRS))

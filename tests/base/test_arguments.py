@@ -7,15 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import reference
 from support import (
     RULES,
+    assert_close,
     each,
     noise,
     scan,
+    steps,
     tree,
 )
 
-from optax_rms import rmsprop, rprop, smorms3
+from optax_rms import kronecker_rprop, rmsprop, rprop, smorms3
 
 SCHEDULE = optax.constant_schedule(0.1)
 
@@ -23,25 +26,26 @@ SCHEDULE = optax.constant_schedule(0.1)
 @pytest.mark.parametrize(
     ("factory", "options", "message"),
     [
-        (rmsprop, {"decay": 1.5}, r"decay must be in \[0, 1\), got 1.5"),
-        (rmsprop, {"decay": jnp.float32(1)}, "decay must be"),
+        (rmsprop, {"decay": 1.5}, r"decay must be in \[0, 1\], got 1.5"),
+        (rmsprop, {"decay": jnp.float32(1), "bias_correction": True}, "is 0 for decay=1"),
         (rmsprop, {"decay": SCHEDULE}, r"decay must be a number.*optax\.inject_hyperparams"),
         (rmsprop, {"eps": -1}, "eps must be finite and at least 0, got -1"),
         (rmsprop, {"eps": "1e-8"}, "eps must be one real number, got '1e-8'"),
         (rmsprop, {"initial_scale": -1}, "initial_scale"),
-        (rmsprop, {"momentum": 1.1}, "momentum"),
+        (rmsprop, {"momentum": np.inf}, "momentum"),
         (rmsprop, {"learning_rate": np.nan}, "learning_rate must be finite"),
         (rmsprop, {"learning_rate": "0.1"}, "learning_rate must be a real number or array"),
         (rmsprop, {"weight_decay": -1}, "weight_decay must be finite and at least 0"),
         (rmsprop, {"storage": "4bit"}, "'full', '16bit', '8bit'; got '4bit'"),
-        (rmsprop, {"nesterov": True}, "momentum is None"),
         (rmsprop, {"centered": True, "bias_correction": True}, "exactly 0"),
         (rmsprop, {"initial_scale": 1, "bias_correction": True}, "initial_scale=1"),
         (rprop, {"variant": "plus"}, r"variant must be one of .*'irprop\+'; got 'plus'"),
         (rprop, {"storage": "8bit"}, "'full', '16bit'; got '8bit'"),
         (rprop, {"learning_rate": SCHEDULE}, "first step size. To anneal"),
-        (rprop, {"learning_rate": 100}, "learning_rate=100 .* max_step_size=50"),
-        (rprop, {"learning_rate": 1e-7}, "min_step_size=1e-06"),
+        (rprop, {"min_step_size": 100}, "min_step_size=100 is above max_step_size=50"),
+        (kronecker_rprop, {"eta_minus": 0}, "eta_minus must be .* above 0"),
+        (kronecker_rprop, {"max_step_size": -1}, "max_step_size must be at least 0"),
+        (kronecker_rprop, {"max_step_size": None}, "For no ceiling, pass"),
         (rprop, {"learning_rate": 0, "min_step_size": 0}, "learning_rate must be .* above 0"),
         (rprop, {"eta_minus": 1.2}, "eta_minus"),
         (rprop, {"eta_plus": 0.5}, "eta_plus"),
@@ -57,6 +61,33 @@ SCHEDULE = optax.constant_schedule(0.1)
 def test_senseless_settings(factory, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         factory(**{"learning_rate": 0.1} | options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"momentum": -0.5},
+        {"momentum": 1.0, "nesterov": True},
+        {"nesterov": True},
+        {"decay": 1, "initial_scale": 2.0},
+        {"decay": 1.0, "centered": True, "eps": 0.1},
+    ],
+    ids=str,
+)
+def test_odd_settings_that_optax_takes_give_its_steps(options):
+    assert_close(
+        *(steps(make(0.1, **options), noise(9, 4)) for make in (rmsprop, optax.rmsprop)), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("storage", ["full", "16bit"])
+@pytest.mark.parametrize(
+    ("first", "etas", "held"),
+    [(99, (0.5, 1.2), 4), (1e-9, (0.5, 1.2), 2**-9), (1, (1, 1), 1), (1, (0, 1), 1)],
+)
+def test_odd_settings_of_rprop(first, etas, held, storage):
+    actual = steps(rprop(first, *etas, 2**-9, 4, storage=storage), noise(9, 4))
+    assert_close(actual, reference.rprop(noise(9, 4), held, *etas, 2**-9, 4)[0], rtol=0.01)
 
 
 @pytest.mark.parametrize("make", [rmsprop, smorms3])

@@ -24,9 +24,11 @@ from support import (
 
 from optax_rms import (
     clip_by_global_norm,
+    kronecker_rprop,
     matrix_rprop,
     minimize,
     read_state,
+    reset_state,
     rprop,
     write_state,
 )
@@ -147,6 +149,8 @@ def test_write_state_keeps_the_sharding(make, axis_type, compile_):
     state = compile_(write_state)(make.init(params), **trees)
     assert_sharded_alike(make, state, params)
     assert_close(read_state(state), trees, rtol=0.002)
+    where = {"matrix": np.arange(64) < 9, "half": True, "whole": False}
+    assert_sharded_alike(make, compile_(reset_state)(state, make.init(params), where), params)
 
 
 @each_mesh
@@ -185,12 +189,9 @@ def test_init_takes_parameters_in_host_memory(make):
 
 
 @each_mesh
-def test_matrix_rprop_gives_updates_that_are_sharded_as_the_gradients(axis_type):
-    tx, start, grads = (
-        matrix_rprop(bounds=(-2.0, 2.0), retreat=True),
-        np.tanh(noise(8)),
-        noise(3, 8),
-    )
+@pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
+def test_a_matrix_rule_gives_updates_that_are_sharded_as_the_gradients(make, axis_type):
+    tx, start, grads = make(bounds=(-2.0, 2.0), retreat=True), np.tanh(noise(4, 3)), noise(3, 4, 3)
     expected, _ = scan(tx, start, grads)
     with jax.set_mesh(mesh := mesh_of(axis_type)):
         params, *rows = jax.device_put([start, *grads], NamedSharding(mesh, P("x")))

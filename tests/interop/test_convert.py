@@ -1,3 +1,4 @@
+import re
 from functools import partial
 from itertools import permutations
 
@@ -205,7 +206,7 @@ def test_an_added_parameter_starts_afresh(tx):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (rmsprop(SCHEDULE), rmsprop(0.1), "count of ScaleByScheduleState.*constant_schedule"),
+        (rmsprop(SCHEDULE), rmsprop(0.1), 'count of ScaleByScheduleState.*extra="drop"'),
         (rmsprop(0.1, bias_correction=True), rmsprop(SCHEDULE), "no place for count"),
         (rmsprop(0.1), rmsprop(0.1, bias_correction=True), "Build like without bias_correction"),
         (
@@ -239,6 +240,50 @@ def test_an_added_parameter_starts_afresh(tx):
 def test_what_cannot_be_carried_is_an_error(old, new, message):
     with pytest.raises(ValueError, match=message):
         moved(old, new, missing="init")
+
+
+def frozen(tx):
+    return partition(tx, optax.set_to_zero())
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (heavy(0.1), frozen(heavy(0.1))),
+        (rmsprop(0.1, momentum=0.9), rmsprop(0.1)),
+        (rmsprop(0.1, centered=True), rmsprop(0.1)),
+        (rmsprop(SCHEDULE), rmsprop(0.3)),
+        (inject(rmsprop)(0.1), rmsprop(0.3)),
+    ],
+    ids=["a layer is frozen", "momentum", "centering", "a schedule", "injected settings"],
+)
+def test_what_has_no_place_is_dropped_on_request(old, new):
+    with pytest.raises(ValueError, match="no place for"):
+        moved(old, new)
+    expected, _ = scan(new, PARAMS, AFTER, scan(new, PARAMS, BEFORE)[1])
+    assert_close(scan(new, PARAMS, AFTER, moved(old, new, extra="drop"))[0], expected)
+
+
+def test_dropping_is_no_leave_to_invent():
+    with pytest.raises(ValueError, match='nothing for .*missing="init"'):
+        moved(rmsprop(0.1), rprop(0.1), extra="drop")
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optax.chain(optax.clip(99.0), tx)])
+def test_the_call_that_an_error_gives_keeps_the_momentum(wrap):
+    plateau = optax.contrib.reduce_on_plateau(patience=99)
+    old, new = wrap(heavy(0.1)), optax.chain(optax.clip(99.0), inject(heavy)(0.1), plateau)
+    state, like = scan(old, PARAMS, BEFORE)[1], new.init(PARAMS)
+    with pytest.raises(ValueError) as error:
+        convert_state(state, like)
+    call = re.search("`(.*)`", str(error.value))[1]
+    converted = eval(call, {"convert_state": convert_state, "state": state, "like": like})
+    assert_close(scan(new, PARAMS, AFTER, converted)[0], scan(old, PARAMS, AFTER, state)[0])
+
+
+def test_tiny_settings_that_differ_are_told_apart():
+    with pytest.raises(ValueError, match="eps is .* in state, but .* in like"):
+        moved(inject(rmsprop)(0.1, eps=1e-8), inject(rmsprop)(0.1, eps=1e-10))
 
 
 def test_missing_takes_two_values():

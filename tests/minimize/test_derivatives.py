@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support import assert_close, noise, slow, versioned
 
 from optax_rms import minimize
@@ -34,6 +35,7 @@ def test_in_the_data_and_in_what_the_loss_closes_over(derivative, x64):
     assert_close(actual, expected, atol=1e-5)
 
 
+@slow
 def test_second_derivatives_under_jit_and_vmap(x64):
     def fitted(a):
         result = minimize(lambda x: jnp.exp(x) - a * x, 1.0)
@@ -62,19 +64,85 @@ def test_they_are_nan_where_the_fit_did_not_converge(derivative):
         result = minimize(lambda x: 1 + (x - a) ** 2, start, max_steps=steps)
         return jnp.stack([result.params, result.value])
 
-    slopes = jax.vmap(derivative(fitted, (0, 1)), (None, None, 0))(9.0, 1.0, jnp.array([3, 999]))
-    for slope, expected in zip(slopes, ([1, 0], [0, 0]), strict=True):
-        assert np.isnan(slope[0]).all()
-        assert_close(slope[1], np.array(expected), atol=2e-3)
+    assert np.isnan(derivative(fitted, (0, 1))(9.0, 1.0, 3)).all()
+    assert_close(np.array(derivative(fitted, (0, 1))(9.0, 1.0, 999)), np.diag([1, 0]), atol=2e-3)
 
 
-@slow
 def test_an_unused_weight_has_a_derivative_of_zero_and_a_flat_minimum_has_none():
     def slope(fun):
         return jax.jacrev(lambda a: minimize(fun, jnp.zeros(2), a).params)(0.0)
 
     assert slope(lambda w, a: (w[0] - 2 * a) ** 2).tolist() == pytest.approx([2, 0])
     assert np.isnan(slope(lambda w, a: (w[0] - a) ** 4 + w[1] ** 2)[0])
+
+
+@pytest.mark.parametrize("size", [3, pytest.param(600, marks=slow)])
+def test_a_direction_that_the_loss_ignores_has_no_part_in_them(size):
+    def fitted(p):  # the logits are log(p) plus any constant
+        def loss(w):
+            return -jnp.sum(p * jax.nn.log_softmax(w))
+
+        logits = minimize(loss, jnp.zeros(size)).params
+        return jnp.stack([logits[0] - logits[1], logits[0]])
+
+    p = 1 + np.arange(size, dtype="f") / size
+    difference, first = jax.jacrev(fitted)(p)
+    assert_close(difference, np.r_[1, -1, np.zeros(size - 2)] / p, atol=2e-3)
+    assert abs(first).max() < 2
+
+
+def test_the_slope_of_a_line_against_years():
+    t = np.linspace(2015, 2020, 60)
+
+    def slope(y):
+        return minimize(lambda w: jnp.sum((w[0] * t + w[1] - y) ** 2), np.ones(2)).params[0]
+
+    for seed in range(10):
+        expected = (t - t.mean()) / ((t - t.mean()) ** 2).sum()
+        assert_close(jax.grad(slope)(5 + noise(60, seed=seed)), expected, atol=1e-4)
+
+
+def bisection(w):
+    def halve(_, ends):
+        middle = (ends[0] + ends[1]) / 2
+        is_low = middle**3 + middle < w
+        return jnp.where(is_low, middle, ends[0]), jnp.where(is_low, ends[1], middle)
+
+    return lax.fori_loop(0, 60, halve, (-9.0 + 0 * w, 9.0 + 0 * w))[0]
+
+
+def newton(w):
+    def step(x):
+        return x - (x**3 + x - w) / (3 * x**2 + 1)
+
+    return lax.while_loop(lambda x: abs(step(x) - x) > 1e-6, step, step(w / 2))
+
+
+@versioned
+@pytest.mark.parametrize(
+    ("solver", "penalty"),
+    [(bisection, 0.1), (bisection, 1000.0), pytest.param(newton, 0.1, marks=slow)],
+)
+def test_through_a_solver_whose_own_derivative_is_wrong_or_missing(solver, penalty, each_precision):
+    root = jax.custom_vjp(solver)  # of x³ + x = w
+    root.defvjp(lambda w: 2 * (solver(w),), lambda x, bar: (bar / (3 * x**2 + 1),))
+
+    def fitted(y):
+        return minimize(lambda w: (root(w) - y) ** 2 + penalty * w**2, 1.0).params
+
+    x = float(solver(fitted(jnp.array(1.0))))
+    slope = 3 * x**2 + 1  # as a function of x, the loss is (x − y)² + penalty·(x³ + x)²
+    expected = slope / (1 + penalty * (slope**2 + 6 * x * (x**3 + x)))
+    assert jax.grad(fitted)(1.0) == pytest.approx(expected, rel=0.01)
+
+
+@versioned
+def test_a_rule_that_only_the_data_pass_through_is_never_stale():
+    through = jax.custom_jvp(lambda a: a)
+    through.defjvp(lambda a, dot: (a[0], factor * dot[0]))
+    for factor in (2.0, 3.0):
+        slope = jax.grad(lambda a: minimize(lambda w: (w - through(a)) ** 2, 0.0).params)(1.0)
+        assert slope == pytest.approx(factor)
 
 
 @each_mode
@@ -90,6 +158,7 @@ def test_through_a_callback(derivative, x64):
         return jnp.stack([result.params, result.value])
 
     assert_close(derivative(fitted)(2.0), np.array([0.5, -np.log(2)]), rtol=1e-3)
+    assert np.isnan(derivative(derivative(fitted))(2.0)[0])
 
 
 @each_mode

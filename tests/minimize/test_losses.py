@@ -43,7 +43,7 @@ def test_a_loss_that_writes_a_reference_is_refused():
         calls[...] += 1
         return w**2
 
-    with pytest.raises(ValueError, match="writes to a jax.Ref.*has_aux"):
+    with pytest.raises(ValueError, match=r"writes to a jax\.Ref.*has_aux"):
         minimize(loss, 1.0)
 
 
@@ -86,7 +86,8 @@ def test_products_are_traced_at_the_highest_precision_unless_one_was_chosen(chos
         assert minimize(loss, np.zeros(3)).converged or chosen
 
 
-def test_a_buffer_that_is_refilled_before_the_result_is_read():
+@pytest.mark.parametrize("transform", [lambda f: f, pytest.param(jax.vmap, marks=slow)])
+def test_a_buffer_that_is_refilled_before_the_result_is_read(transform):
     aligned = np.zeros(2**20 + 16, "f")  # JAX reads such an array in place
     buffer = aligned[-aligned.ctypes.data % 64 // 4 :][: 2**20]
 
@@ -96,8 +97,8 @@ def test_a_buffer_that_is_refilled_before_the_result_is_read():
     results = []
     for value in range(1, 5):
         buffer[:] = value
-        results += [fit(0.0), jax.vmap(fit)(jnp.zeros(1))]
-    for value, result in zip(np.repeat(range(1, 5), 2), results, strict=True):
+        results.append(transform(fit)(jnp.zeros(1)))
+    for value, result in enumerate(results, 1):
         assert_close((result.params, result.aux.max()), (value, 2 * value), rtol=1e-4)
 
 

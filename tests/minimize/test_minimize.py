@@ -49,7 +49,13 @@ def test_it_returns_the_best_point_that_it_saw():
 
 
 @pytest.mark.parametrize(
-    ("first", "then"), [(None, None), ("irprop+", None), pytest.param(None, "irprop+", marks=slow)]
+    ("first", "then"),
+    [
+        (None, None),
+        ("irprop+", None),
+        ("kronecker", "kronecker"),
+        pytest.param(None, "irprop+", marks=slow),
+    ],
 )
 def test_a_fit_goes_on_from_its_state(first, then):
     def fun(w):
@@ -58,7 +64,7 @@ def test_a_fit_goes_on_from_its_state(first, then):
     def fit(start, state, steps):
         return minimize(fun, start, state=state, max_steps=steps, learning_rate=0.01, variant=then)
 
-    first = minimize(fun, 0.0, max_steps=30, variant=first)
+    first = minimize(fun, 0.0, max_steps=30 if first == "irprop+" else 18, variant=first)
     assert first.status == "out of steps" and step_sizes(first.state) > 1
     resumed, afresh = (fit(first.params, state, 2) for state in (first.state, None))
     assert resumed.params - first.params > 1 > afresh.params - first.params
@@ -84,7 +90,28 @@ def test_it_takes_rprop_s_settings(options):
     assert read_state(result.state).keys() == {"step_size", "sign"}
 
 
-def test_progress(capsys):
+@pytest.mark.parametrize("variant", ["matrix", "kronecker"])
+def test_the_answer_does_not_depend_on_the_units(variant):
+    x, y = noise(30, 3), noise(30, 2, seed=1)
+
+    def fit(units):
+        def loss(p):
+            return jnp.sum((x @ (p[0] / units) + p[1] / units[0] - y) ** 2)
+
+        result = minimize(loss, (units * np.ones((3, 2)), units[0] * np.ones(2)), variant=variant)
+        assert result.converged
+        return np.vstack([result.params[0] / units, result.params[1] / units[0]]), result.steps
+
+    (plain, steps), (scaled, scaled_steps) = map(
+        fit, np.float32([[[1], [1], [1]], [[1e-9], [1], [1e9]]])
+    )
+    for found in (plain, scaled):
+        assert_close(found, np.linalg.lstsq(np.c_[x, np.ones(30)], y)[0], atol=1e-5)
+    assert scaled_steps < 1.5 * steps
+
+
+@slow
+def test_progress_under_vmap(capsys):
     jax.vmap(lambda n: minimize(rosenbrock, jnp.zeros(2), max_steps=n, progress_every=10))(
         jnp.array([9, 25])
     )

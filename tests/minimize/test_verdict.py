@@ -39,6 +39,10 @@ def two_decays(a, j, b, k):
     return a * jnp.exp(-j * T) + b * jnp.exp(-k * T)
 
 
+def denschna(w):
+    return w[0] ** 4 + (w[0] + w[1]) ** 2 + (jnp.exp(w[1]) - 1) ** 2
+
+
 def poisson(m):
     return jnp.sum(m - xlogy(np.array([0.0, 7.0]), m))
 
@@ -61,6 +65,7 @@ MINIMA = {
     "zero": (lambda w: w**2, 1, {}, 0),
     "zero, with no curvature": (lambda w: w**4, 1, {}, 0),
     "far beyond the start's scale": (CLASSICS["brown"][0], [1, 1], {}, [1e6, 2e-6]),
+    "zero, where the loss rounds it": (denschna, [1, 1], {}, [0, 0]),
     "zero, by cancelling": (lambda w: 1 - jnp.cos(w), 1, {}, 0),
     "the start": (lambda w: (w - 1) ** 2, 1, {}, 1),
     "the start, on a bound": (lambda w: w**2, 0, {"bounds": (None, 0)}, 0),
@@ -90,7 +95,7 @@ def test_it_finds_a_minimum_and_says_so(name, each_precision):
     fun, start, options, least = MINIMA[name]
     result = minimize(fun, start, **options)
     assert str(result.status) == "converged" and result.converged
-    assert_close(np.array(result.params), np.array(least), rtol=2e-3, atol=1e-7 * ("zero" in name))
+    assert_close(np.array(result.params), np.array(least), rtol=2e-3, atol=1e-6 * ("zero" in name))
 
 
 # The loss, the start, and the least value.
@@ -184,6 +189,13 @@ def test_a_gain_too_small_for_the_probes_still_counts():
     assert fit(1.004).status == "out of steps" and fit(1.0004).converged
 
 
+def test_the_reductions_along_all_directions_add_up():
+    def fit(size):  # each weight offers a third of the margin
+        return minimize(lambda w: 1 + jnp.sum((w - 1) ** 2), np.full(size, 1.0006), max_steps=1)
+
+    assert fit(1).converged and fit(9).status == "out of steps"
+
+
 def first_derivative_only(fun):
     """`fun` as a solver outside JAX would give it."""
 
@@ -230,13 +242,16 @@ TARGETS, STIFFNESS = noise(LARGE), np.logspace(-3, 3, LARGE)
         pytest.param(lambda a, b: a**2 + b**2, 0, marks=slow),
         (lambda a, b: (a * b - 1) ** 2 + 1e-2 * (a - b) ** 2, 0),  # it starts on a saddle
         pytest.param(lambda a, b: (a + b - 1) ** 2 + 1e-3 * (a - b - 50) ** 2, 0, marks=slow),
+        (lambda a, b: (a + b - 1) ** 2, 0),
+        pytest.param(lambda a, b: (a - 1) ** 2, 0, marks=slow),
         (lambda a, b: jnp.exp(-a) + b**2, None),
     ],
 )
-def test_above_the_matrix_size(rest, least, each_precision):
+@pytest.mark.parametrize("variant", [None, pytest.param("irprop+", marks=slow)])
+def test_above_the_matrix_size(rest, least, variant, each_precision):
     def fun(p):
         return 1 + jnp.sum(STIFFNESS * (p["many"] - TARGETS) ** 2) + rest(*p["two"])
 
-    result = minimize(fun, {"many": np.zeros(LARGE), "two": (0.0, 0.0)})
+    result = minimize(fun, {"many": np.zeros(LARGE), "two": (0.0, 0.0)}, variant=variant)
     assert result.converged == (least is not None)
-    assert result.value == pytest.approx(1, abs=1e-5) and result.state.signs is not None
+    assert result.value == pytest.approx(1, abs=1e-5)

@@ -108,3 +108,12 @@ def test_a_limit_that_the_compiler_can_see(shape, size, max_norm):
     grads = np.full((2, *shape), size, np.float32)
     actual = jax.jit(lambda rows: jax.lax.map(lambda g: clipped(g, max_norm), rows))(grads)
     assert np.linalg.norm(np.float64(actual[0])) == pytest.approx(max_norm, rel=1e-4, abs=0)
+
+
+def test_the_derivative_of_a_complex_gradient_is_optax_s():
+    grads, dots = (np.complex64(noise(3, seed=s) + 1j * noise(3, seed=s + 1)) for s in (0, 2))
+    ours, theirs = (
+        jax.jvp(lambda g, make=make: make(0.5).update(g, optax.EmptyState())[0], (grads,), (dots,))
+        for make in (clip_by_global_norm, optax.clip_by_global_norm)
+    )
+    assert_close(ours, theirs)

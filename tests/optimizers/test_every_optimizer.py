@@ -171,7 +171,7 @@ def test_tree_map_params_finds_every_buffer(make):
     assert fits
     assert all(fits)
     globals_ = [leaf.shape for leaf in jax.tree.leaves(state) if leaf.size > 2]
-    assert globals_ == [(9, 9)] * (make in MATRIX.values())
+    assert len(globals_) == (make in MATRIX.values())  # B
 
 
 @each(ALL | CHAINS)

@@ -9,9 +9,10 @@ import pytest
 import reference
 from problems import rosenbrock
 from scipy.optimize import rosen_der
-from support import assert_close, following, noise, scan, tree, walk
+from sklearn.datasets import load_digits
+from support import assert_close, following, noise, scan, slow, tree, walk
 
-from optax_rms import matrix_rprop, read_state, rprop, step_sizes, write_state
+from optax_rms import kronecker_rprop, matrix_rprop, read_state, rprop, step_sizes, write_state
 from optax_rms.interop import convert_state
 
 
@@ -20,13 +21,13 @@ def descending(fun):
 
 
 @pytest.mark.parametrize("size", [1, 3, 40])
-@pytest.mark.parametrize("settings", [(None, 0.5, 1.2), (0.3, 0.7, 1.5)], ids=str)
+@pytest.mark.parametrize("settings", [(None, 0.2, 1.2), (0.3, 0.7, 1.5)], ids=str)
 def test_follows_the_formula(each_precision, size, settings):
     start, grads = (
         noise(size).astype(each_precision),
         (0.5 + noise(30, size)).astype(each_precision),
     )
-    start[0], grads[[7, 20]] = 0, 0
+    start[0], grads[[7, 20]], grads[10:14, -1] = 0, 0, 0
     actual = walk(matrix_rprop(*settings), start, following(grads), 30)
     expected = reference.matrix_rprop(lambda _, t: grads[t], start, 30, *settings)
     tolerance = 1e-11 if each_precision == "float64" else 2e-4
@@ -36,9 +37,11 @@ def test_follows_the_formula(each_precision, size, settings):
 def test_bounds_and_retreat_follow_the_formula(x64):
     grads, bounds = np.float64(noise(40, 4) + np.array([1, -1, 0, 0])), (-0.5, np.arange(4) + 0.25)
     grads[[5, 6, 19], 2] = np.nan
-    tx = matrix_rprop(0.3, bounds=bounds, retreat=True)
+    tx = matrix_rprop(0.3, 0.3, bounds=bounds, retreat=True)
     actual = walk(tx, jnp.zeros(4), following(grads), 40)
-    expected = reference.matrix_rprop(lambda _, t: grads[t], np.zeros(4), 40, 0.3, bounds=bounds)
+    expected = reference.matrix_rprop(
+        lambda _, t: grads[t], np.zeros(4), 40, 0.3, 0.3, bounds=bounds
+    )
     assert_close(actual, expected, rtol=1e-10, atol=1e-12)
     assert (actual[0] == -0.5).any() and (actual[0] >= -0.5).all()
 
@@ -84,6 +87,35 @@ def test_the_steps_stay_finite_for_100_000_steps(fun, each_precision):
     assert fun(path[-1]) <= fun(path[300]) + 1e-5
 
 
+@pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
+def test_a_held_weight_s_step_does_not_grow(make):
+    a = noise(20, 3)
+
+    def gradient(w, t):  # the first weight is held at 0 until the data change
+        truth = jnp.array([jnp.where(t < 5000, -1, 1), 2, 3])
+        return jax.value_and_grad(lambda w: jnp.sum((a @ (w - truth)) ** 2))(w)
+
+    path, _ = walk(make(bounds=(0, None)), jnp.ones(3), gradient, 5300)
+    assert path[4999, 0] == 0 and path[5000:].max() < 5
+    assert_close(path[-1], np.array([1, 2, 3]), rtol=1e-3)
+
+
+@pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
+@pytest.mark.parametrize("rows", [200, pytest.param(1797, marks=slow)])
+def test_a_softmax_s_intercepts_do_not_follow_rounding_errors(make, rows):
+    x, labels = load_digits().data[:rows, :: 1 if rows > 200 else 8], load_digits().target[:rows]
+
+    def loss(p):
+        logs = jax.nn.log_softmax(x @ p[0] + p[1])
+        return jnp.sum(p[0] ** 2) / 2 - jnp.sum(logs * np.eye(10)[labels])
+
+    start = jnp.zeros((x.shape[1], 10)), jnp.zeros(10)
+    path, _ = walk(make(), start, descending(loss), 20_000)
+    with jax.enable_x64(True):
+        early, late = (loss([np.float64(p[t]) for p in path]) for t in (3000, -1))
+    assert late < (17.05 if rows > 200 else early + 0.01) and abs(path[1]).max() < 1e5
+
+
 def test_the_steps_return_from_either_end_of_their_range():
     for grads in ([1, -1] * 300 + [1] * 500, [1] * 600 + [1, -1] * 100):
         sizes = walk(matrix_rprop(), 0.0, following(np.float32(grads)), len(grads))[1]
@@ -107,7 +139,9 @@ def test_a_none_gradient_counts_as_zero_and_has_no_update():
 
 
 def test_too_many_parameters_are_refused_at_once():
-    with pytest.raises(ValueError, match=r"1,000,000 numbers.*4,096\. Use optax_rms\.rprop"):
+    with pytest.raises(
+        ValueError, match=r"1,000,000 numbers.*4,096\. Use optax_rms\.kronecker_rprop"
+    ):
         matrix_rprop().init(jax.ShapeDtypeStruct((1000, 1000), "f"))
 
 

@@ -248,3 +248,25 @@ def test_a_sorted_copy_of_a_live_model_is_matched_by_value():
     names = jax.tree.map(lambda w: w.numpy().copy(), dict(model.state_dict()))
     squares = from_torch(optimizer, dict, names=names)[1][0].nu
     assert (squares["z"][0], squares["a"][0]) == (1, 4)
+
+
+def test_two_towers_that_share_a_layer_s_name():
+    towers = [keras.Variable(noise(3, seed=seed), name="w") for seed in (4, 5)]
+    optimizer = keras.optimizers.RMSprop(0.1)
+    optimizer.apply(list(jnp.asarray(GRADS[:2])), towers)
+    with pytest.raises(ValueError, match="w#2"):
+        from_keras(optimizer, only)
+
+    def to_params(weights):
+        return [weights["w"], weights["w#2"]]
+
+    tx, state = from_keras(optimizer, to_params)
+    before, (updates, state) = (
+        [np.array(w.numpy()) for w in towers],
+        tx.update(list(GRADS[2:4]), state),
+    )
+    optimizer.apply(list(jnp.asarray(GRADS[2:4])), towers)
+    assert_close(optax.apply_updates(before, updates), [w.numpy() for w in towers])
+    (other := keras.optimizers.RMSprop(0.1)).build(towers)
+    to_keras(state, to_params, other)
+    assert_close(*([v.numpy() for v in x.variables[2:]] for x in (other, optimizer)))

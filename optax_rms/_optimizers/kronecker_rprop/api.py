@@ -32,11 +32,11 @@ def kronecker_rprop(
     Args:
       learning_rate: The diagonal of the first B. It is not a rate, and needs no tuning. It and
         `max_step_size` may each be a number, or a tree prefix of numbers.
-      eta_minus: η⁻, in (0, 1).
+      eta_minus: η⁻, above 0 and at most 1.
       eta_plus: η⁺, at least 1.
       max_step_size: The ceiling on the largest entry of each leaf's block. Raise it if your weights
         are far larger than 1.
-      bounds: `(low, high)`, as for `rprop`. A weight that is pressed against one stands still.
+      bounds: `(low, high)`, as for `rprop`. A weight whose bound is active stands still.
       retreat: If True, a gradient or a `value=` that is not finite sends the weights back toward
         the last good point and shrinks B, as for `rprop`.
 

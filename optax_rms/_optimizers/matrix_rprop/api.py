@@ -31,9 +31,9 @@ def matrix_rprop(
     Args:
       learning_rate: The diagonal of the first B: a number, or a tree prefix of numbers, arrays and
         None. None means 1% of each weight that `init` is given, or 0.01 where that is 0.
-      eta_minus: η⁻, in (0, 1).
+      eta_minus: η⁻, above 0 and at most 1.
       eta_plus: η⁺, at least 1.
-      bounds: `(low, high)`, as for `rprop`. A weight that is pressed against one stands still.
+      bounds: `(low, high)`, as for `rprop`. A weight whose bound is active stands still.
       retreat: If True, a gradient or a `value=` that is not finite sends the weights back toward
         the last good point and shrinks B, as for `rprop`.
 

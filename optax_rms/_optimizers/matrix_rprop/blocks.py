@@ -47,7 +47,7 @@ def for_each(function: Callable[..., Any], blocks: list[Block], *others: list[An
     rows, groups = list(zip(blocks, *others, strict=True)), defaultdict(list)
     for index, block in enumerate(blocks):
         groups[tuple(factor.shape for factor in block)].append(index)
-    found = {}
+    found: dict[int, Any] = {}
     for indices in groups.values():
         if len(indices) == 1:
             found |= {i: function(*rows[i]) for i in indices}
@@ -111,3 +111,16 @@ def with_reach(blocks: list[Block], sizes: Array) -> list[Block]:
         return list(map(scaled, block, _rows_for(sizes)))
 
     return for_each(of_block, blocks, split(blocks, sizes))
+
+
+def restarted(blocks: list[Block], fresh: list[Block], mask: Array) -> list[Block]:
+    """B with the reach of `fresh` where `mask` holds, and its rows for whole slices of that."""
+
+    def of_block(block: Block, fresh: Block, mask: Array) -> Block:
+        return [
+            jnp.where(unfold(mask, axis).all(1).reshape(-1, *[1] * (old.ndim - 1)), new, old)
+            for axis, (old, new) in enumerate(zip(block, fresh, strict=True))
+        ]
+
+    mixed = for_each(of_block, blocks, fresh, split(blocks, mask))
+    return with_reach(mixed, jnp.where(mask, reach(fresh), reach(blocks)))

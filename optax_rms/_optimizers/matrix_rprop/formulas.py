@@ -71,18 +71,18 @@ def _transpose_times(block: Block, *gradients: Array) -> list[Array]:
 
 
 def _step_block(
-    shared: _Shared, block: Block, g: Array, *parts: Array
+    shared: _Shared, block: Block, g: Array, held: Array, flipped: Array
 ) -> tuple[Block, Array, Array]:
     """The new block, with its parts of ‖Bᵀg‖² and of B·Bᵀg for the new B, up to a common factor.
 
     A factor's bracket is I plus a sum, over what held and what flipped, of weighted·partᵀ. The new
     Bᵀg is the brackets times the old one.
     """
-    share = inverse(sum(map(jnp.square, parts)).sum())
-    terms = [(gain * share * part, part) for gain, part in zip(shared.gains, parts, strict=True)]
+    share, (grow, shrink) = inverse((held**2 + flipped**2).sum()), shared.gains
+    terms = [(grow * share * held, held), (shrink * share * flipped, flipped)]
     adapt = _adapt_in_one_pass if _is_one_matrix(block) else _adapt
     gamma = jnp.exp(shared.log_gamma / len(block))
-    block, direction, move = adapt(block, terms, gamma, shared.retreat, g, sum(parts))
+    block, direction, move = adapt(block, terms, gamma, shared.retreat, g, held + flipped)
     return block, jnp.square(direction).sum(), move.ravel()
 
 
@@ -130,13 +130,13 @@ def _adapt_in_one_pass(
     jumble = jnp.asarray(np.cos(np.arange(len(u)) ** 2.0), u.dtype)
     *changes, move, sizes = times_each(matrix, [*weighted, direction, jumble])
     sizes = abs(sizes) + abs(move)
-    # Rounding gives a flat direction a slight slope, which the steps would follow for ever. So where
-    # the terms of Bᵀg cancel to half of their digits, B is only halved along that direction.
+    # Rounding gives a flat direction a slight slope, which the steps would follow for ever. So
+    # where the terms of Bᵀg cancel to half of their digits, B is only halved along that direction.
     overlaps = [(part * direction).sum() for part in parts]
     least = jnp.finfo(u.dtype).eps ** 0.5 * (abs(g) * sizes).sum() * root((direction**2).sum())
     is_rounding = abs((g * move).sum()) < least
     adapts, scales = _scales(g[:, None], jnp.where(is_rounding, 1, gamma), retreat, sizes)
-    halving = -0.5 * inverse(sum(overlaps)) * move
+    halving = -0.5 * inverse(overlaps[0] + overlaps[1]) * move
     for change, part, overlap in zip(changes, parts, overlaps, strict=True):
         change = jnp.where(adapts, jnp.where(is_rounding, halving, change), 0)
         matrix, move = matrix + jnp.outer(change, part), move + change * overlap

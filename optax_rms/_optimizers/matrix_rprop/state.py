@@ -1,4 +1,4 @@
-"""Matrix Rprop's state, and the view of it or of Kronecker Rprop's as a step size for each weight."""
+"""Matrix Rprop's state, and the view of it or of Kronecker Rprop's as step sizes."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -14,7 +14,14 @@ from optax_rms._base.types import Tree
 from optax_rms._base.vectors import common_dtype, flatten, unflatten
 from optax_rms._engine.creation import placed_like
 from optax_rms._engine.leaf import compiled
-from optax_rms._optimizers.matrix_rprop.blocks import Block, Plan, reach, unpack, with_reach
+from optax_rms._optimizers.matrix_rprop.blocks import (
+    Block,
+    Plan,
+    reach,
+    restarted,
+    unpack,
+    with_reach,
+)
 
 # `MatrixState` or `KroneckerState`. They have the same methods, and B is the third field of each.
 State: TypeAlias = Any
@@ -123,3 +130,16 @@ def write(state: State, values: Callable[[str], list[Array | None]]) -> State:
         has_origins=jax.tree.map(lambda _: has_origins, state.has_origins),
         origins=jax.tree.unflatten(structure, map(jnp.nan_to_num, news)),
     )
+
+
+def reset(state: State, like: State, masks: Tree) -> State:
+    """`state` with the steps of `like` where `masks` hold. Its last good point is then no more."""
+    mask, (old, new) = flatten(masks, bool), (jax.tree.leaves(x[2])[0] for x in (state, like))
+    if not mask.size:
+        return state
+    plan = state.plan(shapes(state))
+    steps = jnp.where(
+        mask.any(), state.pack(restarted(unpack(plan, old), unpack(plan, new), mask)), old
+    )
+    has_origins = jax.tree.map(lambda has: has & ~mask.any(), state.has_origins)
+    return state._make([has_origins, state[1], jax.tree.map(lambda _: steps, state[2]), state[3]])

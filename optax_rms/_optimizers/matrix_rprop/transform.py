@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import KeyPath, keystr
 
-from optax_rms._base.arguments import LIMIT, POSITIVE, STATIC, check_prefix
+from optax_rms._base.arguments import LIMIT, POSITIVE, STATIC, check_number, check_prefix
 from optax_rms._base.numerics import at_least_tiny, clamp_setting, nan_where, narrow
 from optax_rms._base.trees import all_of, broadcast_prefix, leaves_by_path, picked
 from optax_rms._base.types import Scalar, Transformation, Tree
@@ -44,6 +44,7 @@ class Options:
     def check(self) -> None:
         """Raises for what is wrong whatever the parameters are."""
         rprop.check_adaptation(self.learning_rate, self.eta_minus, self.eta_plus)
+        check_number("eta_minus", self.eta_minus, POSITIVE)  # B could never regain a direction
         check_prefix("learning_rate", self.learning_rate, POSITIVE, True)
         check_prefix("max_step_size", self.max_step_size, LIMIT, False)
         bounds.check(self.bounds)
@@ -133,9 +134,9 @@ def _assert_state(options: Options, state: State) -> Tree:
     like = checks.assert_buffers(dict.fromkeys(names, WHOLE.layout), state._asdict())
     blocks = [[jax.ShapeDtypeStruct(s, bool) for s in block] for block in state.plan(like)]
     shape = jax.eval_shape(state.pack, blocks).shape
-    checks.assert_array(state._fields[2], state[2], shape, [common_dtype(like)])
+    checks.assert_array(state._fields[2], state[2], shape, common_dtype(like))
     if state.has_origins is not None:
-        checks.assert_array("has_origins", state.has_origins, (), [bool])
+        checks.assert_array("has_origins", state.has_origins, (), bool)
     return like
 
 
@@ -149,7 +150,7 @@ def _update(
         return grads, state
     dtype, (has_origins, origins, old_steps, last_gradients) = common_dtype(like), state
     eta_minus = clamp_setting(at_least_tiny(options.eta_minus, dtype), dtype, 0, 1)
-    grad_at, weight_at, origin_at = map(leaves_by_path, (grads, weights, origins))
+    weight_at, origin_at = leaves_by_path(weights), leaves_by_path(origins)
     box_at = {
         path: bounds.inward(*box, weight_at[path].dtype)
         for path, box in bounds.of_each(options.bounds, like).items()
@@ -158,7 +159,7 @@ def _update(
     def is_free(path: KeyPath, grad: Array) -> Array:
         if path not in box_at:
             return jnp.ones(grad.shape, bool)
-        return ~bounds.is_pressed(grad, weight_at[path], *box_at[path])
+        return ~bounds.has_active_bound(grad, weight_at[path], *box_at[path])
 
     free = flatten(jax.tree.map_with_path(is_free, grads), bool)
     g, last_g = (jnp.where(free, flatten(tree, dtype), 0) for tree in (grads, last_gradients))

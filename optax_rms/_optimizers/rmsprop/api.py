@@ -2,19 +2,19 @@
 
 import optax
 
-from optax_rms._base.arguments import FRACTION, NON_NEGATIVE, check_number
+from optax_rms._base.arguments import FINITE, NON_NEGATIVE, SHARE, check_number
 from optax_rms._base.types import Rate, Scalar, Transformation, Tree
 from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
 
 
 def _in_range(options: Options) -> Options:
-    """`options`, checked against our ranges. The presets have their frameworks' wider ones."""
-    check_number("decay", options.decay, FRACTION)
+    """`options`, checked against our ranges. The presets have their frameworks' own."""
+    check_number("decay", options.decay, SHARE)
     check_number("eps", options.eps, NON_NEGATIVE)
     check_number("initial_scale", options.initial_scale, NON_NEGATIVE)
     if options.momentum is not None:
-        check_number("momentum", options.momentum, FRACTION)
+        check_number("momentum", options.momentum, FINITE)
     return options
 
 
@@ -63,13 +63,13 @@ def rmsprop(
     Args:
       learning_rate: lr: a number, a schedule, or an array that broadcasts to every leaf. As in
         optax, None leaves out the rate and the minus sign.
-      decay: ρ, in [0, 1).
+      decay: ρ, from 0 to 1.
       eps: ε, at least 0.
       initial_scale: The first v.
       eps_in_sqrt: If False, u = g / (√(v − m²) + ε), as in PyTorch.
       centered: Whether to divide by the standard deviation.
-      momentum: μ, in [0, 1), or None for no momentum buffer.
-      nesterov: If True, w −= lr·u + μ·b. Needs `momentum`.
+      momentum: μ, or None for no momentum buffer.
+      nesterov: If True, w −= lr·u + μ·b. Without `momentum` it does nothing.
       bias_correction: Whether to divide v by 1 − ρᵗ at step t. Not with `centered` or
         `initial_scale`.
       lr_in_momentum: If False, b = μ·b + u and w −= lr·b, as in PyTorch. The two differ only
@@ -130,7 +130,7 @@ def scale_by_rms(
     ```
 
     Args:
-      decay: ρ, in [0, 1).
+      decay: ρ, from 0 to 1.
       eps: ε, at least 0.
       initial_scale: The first v.
       eps_in_sqrt: If False, u = g / (√v + ε).
@@ -168,7 +168,7 @@ def scale_by_stddev(
     s equals v − m², but is never negative.
 
     Args:
-      decay: ρ, in [0, 1).
+      decay: ρ, from 0 to 1.
       eps: ε, at least 0.
       initial_scale: The first s.
       eps_in_sqrt: If False, u = g / (√s + ε).

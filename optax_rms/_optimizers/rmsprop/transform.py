@@ -22,7 +22,7 @@ from optax_rms._base.arguments import (
     is_off,
 )
 from optax_rms._base.numerics import at_least, at_least_tiny, clamp_setting, real_scalar, root
-from optax_rms._base.trees import broadcast_prefix
+from optax_rms._base.trees import broadcast_prefix, picked
 from optax_rms._base.types import Rate, Scalar, Transformation, Tree
 from optax_rms._engine import checks, creation, schedule
 from optax_rms._engine.leaf import compiled
@@ -64,10 +64,10 @@ class Options:
         check_choice("storage", self.storage, AVERAGES)
         if self.weight_decay is not None:
             check_number("weight_decay", self.weight_decay, NON_NEGATIVE)
-        if self.nesterov and self.momentum is None:
+        if self.bias_correction and concrete_or_none(self.decay) == 1:
             raise ValueError(
-                "nesterov=True looks ahead along the momentum, but momentum is None. "
-                "Set momentum (0.9 is usual), or drop nesterov."
+                "bias_correction=True divides by 1 − decayᵗ, which is 0 for decay=1. Lower the "
+                "decay, or drop bias_correction."
             )
         if self.bias_correction and self.centered:
             raise ValueError(
@@ -190,12 +190,6 @@ def _undecayed(mask: Tree, weights: Tree) -> frozenset[KeyPath]:
     return frozenset(path for path, flag in flags.items() if not flag)
 
 
-def _all_weights(buffer: Tree, params: Tree) -> Tree:
-    """The parameters that a buffer has a place for, without whatever else `params` holds."""
-    param_at = dict(jax.tree.leaves_with_path(params))
-    return jax.tree.map_with_path(lambda path, _: param_at.get(path), codes_of(buffer))
-
-
 def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Transformation:
     """RMSprop. With no learning rate it has no minus sign either."""
     options.check()
@@ -225,7 +219,7 @@ def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Tr
         if decays:
             weights = checks.weights_for(updates, params, f"weight_decay={options.weight_decay}")
             if mask is not None:  # over all the parameters, so that it is the same at every step
-                undecayed = _undecayed(mask, _all_weights(state[0][-1], params))
+                undecayed = _undecayed(mask, picked(params, codes_of(state[0][-1])))
         return update_skipping_none(
             lambda grads, weights: _update(undecayed, options, gain, rate, grads, state, weights),
             updates,

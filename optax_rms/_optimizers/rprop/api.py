@@ -29,10 +29,10 @@ def rprop(
     It is meant for full batches: it cannot average noisy gradients.
 
     Args:
-      learning_rate: The first Δ, between its limits. It is not a rate, and takes no schedule. It
-        and the limits may each be a number, or a tree prefix of numbers and arrays.
-      eta_minus: η⁻, in (0, 1).
-      eta_plus: η⁺, above 1.
+      learning_rate: The first Δ, which is held to the limits. It is not a rate, and takes no
+        schedule. It and the limits may each be a number, or a tree prefix of numbers and arrays.
+      eta_minus: η⁻, from 0 to 1.
+      eta_plus: η⁺, at least 1.
       min_step_size: Δmin.
       max_step_size: Δmax. If a schedule takes it under Δmin, Δmax wins.
       variant: What follows a change of sign. `"rprop-"` moves as usual. The others forget the
@@ -82,7 +82,7 @@ def scale_by_rprop(
     """`rprop` without the minus sign: u = sign(g)·Δ.
 
     Args:
-      learning_rate: The first Δ, between its limits.
+      learning_rate: The first Δ, which is held to the limits.
       eta_minus: What Δ is multiplied by when the sign changes.
       eta_plus: What Δ is multiplied by when the sign stays.
       min_step_size: The least Δ.

@@ -45,7 +45,7 @@ class Hyperparams(NamedTuple):
 
 
 def gradient(g: Array, s: Values, h: Hyperparams) -> Array:
-    g = g if h.bounds is None else jnp.where(bounds.is_pressed(g, s.weight, *h.bounds), 0, g)
+    g = g if h.bounds is None else jnp.where(bounds.has_active_bound(g, s.weight, *h.bounds), 0, g)
     return g if h.has_failed is None else jnp.where(h.has_failed, 0, g)
 
 

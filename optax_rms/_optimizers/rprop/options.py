@@ -1,6 +1,6 @@
 """Rprop's options and their checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -15,6 +15,7 @@ from optax_rms._base.arguments import (
     LIMIT,
     NON_NEGATIVE,
     POSITIVE,
+    SHARE,
     STATIC,
     Range,
     check_choice,
@@ -72,30 +73,18 @@ class Options:
         for name, allowed in _SIZES.items():
             check_prefix(name, getattr(sizes, name), allowed, name == "learning_rate")
         bounds.check(self.bounds)
-        # Injected limits are arrays, and may anneal past the first size later. So init checks them.
+        # Injected limits are arrays, and may anneal past each other later. So init checks them.
         if all(isinstance(size, int | float | np.generic) for size in sizes):
             self.check_sizes(0.0)
 
-    def check_sizes(self, params: Tree) -> None:
-        """Raises unless each parameter's first step size and limits agree, and can be stored."""
-        first_at, low_at, high_at = (self.size_for(name, params) for name in _SIZES)
-        distinct = {(id(first_at[p]), id(low_at[p]), id(high_at[p])): p for p in first_at}
-        for path in distinct.values():
-            first, low, high = sizes = first_at[path], low_at[path], high_at[path]
-            if exceeds(low, first) or exceeds(first, high):
-                raise ValueError(
-                    f"learning_rate{keystr(path)}={first} is Rprop's first step size, and must lie "
-                    f"between min_step_size={low} and max_step_size={high}. Change it or them."
-                )
-            self._check_grid(dict(zip(_SIZES, sizes, strict=True)))
-
-    def check_limits(self, params: Tree) -> None:
-        """The same for the limits alone."""
-        low_at, high_at = (self.size_for(name, params) for name in list(_SIZES)[1:])
-        for path, low in low_at.items():
-            if exceeds(low, high := high_at[path]):
+    def check_sizes(self, params: Tree, names: Collection[str] = _SIZES) -> None:
+        """Raises unless each parameter's limits agree, and the named sizes can be stored."""
+        size_at = {name: self.size_for(name, params) for name in names}
+        rows = ({name: size_at[name][path] for name in names} for path in size_at["max_step_size"])
+        for sizes in {tuple(map(id, row.values())): row for row in rows}.values():
+            if exceeds(low := sizes["min_step_size"], high := sizes["max_step_size"]):
                 raise ValueError(f"min_step_size={low} is above max_step_size={high}. Swap them.")
-            self._check_grid({"min_step_size": low, "max_step_size": high})
+            self._check_grid(sizes)
 
     def _check_grid(self, sizes: dict[str, ArrayLike]) -> None:
         grid = STEP_SIZES[self.storage].grid
@@ -109,7 +98,8 @@ class Options:
         for name, size in sizes.items():
             check_number(name, size, on_grid, may_be_rounded=True, may_be_array=True)
         felt = Range(
-            f"at least {grid.spacing:.3g} from 1 {way_out}", lambda x: abs(x - 1) >= grid.spacing
+            f"at least {grid.spacing:.3g} from 1 {way_out}",
+            lambda x: (x == 1) | (abs(x - 1) >= grid.spacing),
         )
         check_number("eta_minus", self.sizes.eta_minus, felt)
         check_number("eta_plus", self.sizes.eta_plus, felt)
@@ -139,7 +129,7 @@ def check_adaptation(learning_rate: Tree, eta_minus: Scalar, eta_plus: Scalar) -
             "is only its first step size. To anneal, schedule rprop's max_step_size through "
             "optax.inject_hyperparams, or chain optax.scale_by_schedule after it."
         )
-    check_number("eta_minus", eta_minus, Range("in (0, 1)", lambda x: (x > 0) & (x < 1)))
+    check_number("eta_minus", eta_minus, SHARE)
     growing = Range("finite and at least 1", lambda x: (x >= 1) & (x < np.inf))
     check_number("eta_plus", eta_plus, growing)
 

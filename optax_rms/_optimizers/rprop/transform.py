@@ -10,14 +10,14 @@ from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
 from optax_rms._base.numerics import clamp_setting, real_scalar, working_dtype
-from optax_rms._base.trees import all_of, broadcast_prefix, has_none
+from optax_rms._base.trees import all_of, broadcast_prefix, has_none, leaves_by_path
 from optax_rms._base.types import Scalar, Transformation, Tree
 from optax_rms._base.vectors import common_dtype
 from optax_rms._engine import checks, creation
 from optax_rms._engine.leaf import compiled
 from optax_rms._engine.rule import Rule, intermediate, packed, stored
 from optax_rms._engine.run import run
-from optax_rms._engine.skipping import update_skipping_none
+from optax_rms._engine.skipping import filled, update_skipping_none
 from optax_rms._optimizers import bounds
 from optax_rms._optimizers.rprop import formulas
 from optax_rms._optimizers.rprop.options import Options, check_real, scalar
@@ -109,23 +109,21 @@ def _init(options: Options, params: Tree) -> State:
 
 
 def _assert_globals(options: Options, state: State, dtype: jnp.dtype) -> None:
-    checks.assert_array("last_value", state.last_value, (), [dtype])
+    checks.assert_array("last_value", state.last_value, (), dtype)
     if isinstance(state, UndoingState):
-        checks.assert_array("shrink.factor", state.shrink.factor, (), [dtype])
+        checks.assert_array("shrink.factor", state.shrink.factor, (), dtype)
         like = jax.ShapeDtypeStruct((), dtype) if _has_one_floor(options) else shapes(state)
         checks.assert_same_leaves("State shrink.floor", state.shrink.floor, like)
         for (path, floor), peer in zip(
             jax.tree.leaves_with_path(state.shrink.floor), jax.tree.leaves(like), strict=True
         ):
             name = f"shrink.floor{keystr(path)}"
-            checks.assert_array(name, floor, peer.shape, [working_dtype(peer)])
+            checks.assert_array(name, floor, peer.shape, working_dtype(peer))
 
 
 def _can_go_back(state: State, weights: Tree) -> Array:
     assert isinstance(state, ReturningState)
-    signs, origins = (
-        dict(jax.tree.leaves_with_path(tree)) for tree in (state.signs, state.origins)
-    )
+    signs, origins = leaves_by_path(state.signs), leaves_by_path(state.origins)
 
     def is_home(path: KeyPath, weight: Array) -> Array:
         return ~TRENDS.decode(signs[path]).has_origin | (origins[path] == weight)
@@ -157,7 +155,7 @@ def _update(
     low_at, high_at = (options.size_for(name, like) for name in ("min_step_size", "max_step_size"))
     bounds_at, weight_at = (
         bounds.of_each(options.bounds, like),
-        dict(jax.tree.leaves_with_path(weights)),
+        leaves_by_path(weights),
     )
     pending = state.shrink if isinstance(state, UndoingState) else None
     floor_at = {} if pending is None else broadcast_prefix("shrink.floor", pending.floor, like)
@@ -216,8 +214,7 @@ def build(options: Options) -> Transformation:
             )
         weights = bounds.weights_for(updates, params, options.bounds, options.retreat)
         if options.retreat and has_none(updates):  # a weight that is skipped cannot go back
-            weight_at = dict(jax.tree.leaves_with_path(weights))
-            weights = jax.tree.map_with_path(weight_at.get, state.origins)
+            weights = filled(weights, state.origins, params, state.origins)
         value = scalar(value, reads_value)
         return update_skipping_none(
             lambda grads, weights: _update(options, grads, state, weights, value),

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from optax_rms.interop._param_map import Names, ParamMap, ToParams
-from optax_rms.interop._torch.saved import Saved, Slot, to_numpy
+from optax_rms.interop._torch.saved import Parameter, Saved, to_numpy
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _STATISTICS = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked)$")
@@ -68,22 +68,23 @@ def _shape(tensor: Any) -> tuple[int, ...] | None:
 
 def slot_names(saved: Saved, model: Model) -> list[str]:
     """The name of each slot: by identity, its saved name, its value, or an order that is known."""
-    slots = saved.slots
-    found = _by_identity(slots, model) or _by_saved_name(slots, model)
+    parameters = saved.parameters
+    found = _by_identity(parameters, model) or _by_saved_name(parameters, model)
     if not found:
-        equals = _by_value(slots, model)
-        found = list(filter(None, equals)) if all(equals) else _by_order(slots, model)
+        equals = _by_value(parameters, model)
+        found = list(filter(None, equals)) if all(equals) else _by_order(parameters, model)
         for equal, name in zip(equals, found, strict=True):
             if equal not in (None, name):
                 raise ValueError(
                     f"By its order in names a parameter is {name!r}, but it has the values of "
                     f"{equal!r}. Pass the model that the optimizer trains, as names=model."
                 )
-    for slot, name in zip(slots, found, strict=True):
+    for parameter, name in zip(parameters, found, strict=True):
         shape = _shape(model.tensors.get(name))
-        if None not in (shape, slot.shape) and shape != slot.shape:
+        if None not in (shape, parameter.shape) and shape != parameter.shape:
             raise ValueError(
-                f"{name!r} has shape {shape} in names, but its state has {slot.shape}. {_IN_ORDER}"
+                f"{name!r} has shape {shape} in names, but its state has {parameter.shape}. "
+                + _IN_ORDER
             )
     if repeated := [name for name, times in Counter(found).items() if times > 1]:
         raise ValueError(
@@ -93,50 +94,51 @@ def slot_names(saved: Saved, model: Model) -> list[str]:
     return found
 
 
-def _by_identity(slots: Sequence[Slot], model: Model) -> list[str]:
+def _by_identity(parameters: Sequence[Parameter], model: Model) -> list[str]:
     name_of = {_identity(x): name for name, x in model.tensors.items() if x is not None}
-    found = [None if s.tensor is None else name_of.get(_identity(s.tensor)) for s in slots]
-    names = [name or slot.name for name, slot in zip(found, slots, strict=True)]
+    found = [None if p.tensor is None else name_of.get(_identity(p.tensor)) for p in parameters]
+    names = [name or parameter.name for name, parameter in zip(found, parameters, strict=True)]
     if any(found) and not all(names):
         raise ValueError(
-            f"The optimizer has a parameter of shape {slots[names.index(None)].shape} that is not "
+            f"The optimizer has a parameter of shape {parameters[names.index(None)].shape} "
+            "that is not "
             "in names. Pass a dict that names every tensor which it trains."
         )
     return list(filter(None, names)) if any(found) else []
 
 
-def _by_saved_name(slots: Sequence[Slot], model: Model) -> list[str]:
-    saved = [slot.name for slot in slots if slot.name]
-    if len(saved) != len(slots):
+def _by_saved_name(parameters: Sequence[Parameter], model: Model) -> list[str]:
+    saved = [parameter.name for parameter in parameters if parameter.name]
+    if len(saved) != len(parameters):
         return []
     given = {name: name for name in model.tensors} | model.tied
     given = {_bare(name): same for name, same in given.items()} | given
     found = [given.get(name) or given.get(_bare(name)) for name in saved]
-    is_renaming = len(model.tensors) == len(slots) and not all(found)
+    is_renaming = len(model.tensors) == len(parameters) and not all(found)
     if is_renaming and all(f in (None, n) for f, n in zip(found, model.tensors, strict=True)):
         return []  # names gives other names, in the same order as far as can be seen
     return [name or own for name, own in zip(found, saved, strict=True)]
 
 
-def _by_value(slots: Sequence[Slot], model: Model) -> list[str | None]:
+def _by_value(parameters: Sequence[Parameter], model: Model) -> list[str | None]:
     """For each live parameter, the name of the only tensor that equals it, as a copy of it does."""
 
     def digest(tensor: Any) -> Hashable:
         values = to_numpy(tensor)
         return values.shape, hash(values.astype(np.result_type(np.float32, values.dtype)).tobytes())
 
-    if slots[0].tensor is None:
-        return [None] * len(slots)
+    if parameters[0].tensor is None:
+        return [None] * len(parameters)
     names = defaultdict(list)
     for name, tensor in model.tensors.items():
         if hasattr(tensor, "shape"):
             names[digest(tensor)].append(name)
-    found = [names[digest(slot.tensor)] for slot in slots]
+    found = [names[digest(parameter.tensor)] for parameter in parameters]
     uses = Counter(name for equal in found for name in equal)
     return [equal[0] if len(equal) == 1 and uses[equal[0]] == 1 else None for equal in found]
 
 
-def _by_order(slots: Sequence[Slot], model: Model) -> list[str]:
+def _by_order(parameters: Sequence[Parameter], model: Model) -> list[str]:
     tensors = model.tensors
     choices = (
         list(tensors),
@@ -144,15 +146,17 @@ def _by_order(slots: Sequence[Slot], model: Model) -> list[str]:
         [name for name, x in tensors.items() if getattr(x, "requires_grad", False)],
         [name for name in tensors if not _STATISTICS.search(name)],
     )
-    names = next((names for names in choices if len(names) == len(slots)), None)
+    names = next((names for names in choices if len(names) == len(parameters)), None)
     if names and model.is_ordered and all(tensors[name] is None for name in names):
         return names  # a list is in the optimizer's order, by its contract
     # A model lists its tensors in its own order, which one group keeps and several need not.
-    if names and model.is_ordered and len({slot.group for slot in slots}) == 1:
-        pairs = zip(slots, names, strict=True)
-        if all(slot.shape in (None, _shape(tensors[name])) for slot, name in pairs):
+    if names and model.is_ordered and len({parameter.group for parameter in parameters}) == 1:
+        pairs = zip(parameters, names, strict=True)
+        if all(parameter.shape in (None, _shape(tensors[name])) for parameter, name in pairs):
             return names
-    if found := _by_shape(slots, {name: _shape(tensors[name]) for name in names or choices[-1]}):
+    if found := _by_shape(
+        parameters, {name: _shape(tensors[name]) for name in names or choices[-1]}
+    ):
         return found
     if names:
         raise ValueError(
@@ -160,32 +164,38 @@ def _by_order(slots: Sequence[Slot], model: Model) -> list[str]:
             f"order of names shows which is which. {_IN_ORDER}"
         )
     raise ValueError(
-        f"The optimizer has {len(slots)} parameters with no names, and names has {len(tensors)}. "
+        f"The optimizer has {len(parameters)} parameters with no names, and names has "
+        f"{len(tensors)}. "
         f"Pass names=model. If that will not do: {_IN_ORDER}"
     )
 
 
-def _by_shape(slots: Sequence[Slot], shapes: Mapping[str, tuple[int, ...] | None]) -> list[str]:
+def _by_shape(
+    parameters: Sequence[Parameter], shapes: Mapping[str, tuple[int, ...] | None]
+) -> list[str]:
     """The names, if the shapes leave no choice that matters."""
     with_shape = defaultdict(list)
     for name, shape in shapes.items():
         with_shape[shape].append(name)
-    known = [slot.shape for slot in slots if slot.shape is not None]
+    known = [parameter.shape for parameter in parameters if parameter.shape is not None]
     if len(set(known)) != len(known) or any(len(with_shape[shape]) != 1 for shape in known):
         return []
     taken = {with_shape[shape][0] for shape in known}
     rest = [name for name in shapes if name not in taken]
-    blank = [slot.group for slot in slots if slot.shape is None]
+    blank = [parameter.group for parameter in parameters if parameter.shape is None]
     if blank and (len(rest) != len(blank) or len(set(blank)) > 1):
         return []
-    return [rest.pop() if slot.shape is None else with_shape[slot.shape][0] for slot in slots]
+    return [
+        rest.pop() if parameter.shape is None else with_shape[parameter.shape][0]
+        for parameter in parameters
+    ]
 
 
-def trainable(slots: Mapping[str, Slot], tensors: Sequence[Any]) -> list[bool]:
+def trainable(parameters: Mapping[str, Parameter], tensors: Sequence[Any]) -> list[bool]:
     """Whether each slot will be stepped. Where no tensor shows it, those with state will be."""
     is_shown = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
     flags = []
-    for (name, slot), tensor in zip(slots.items(), tensors, strict=True):
+    for (name, parameter), tensor in zip(parameters.items(), tensors, strict=True):
         is_known = is_shown and hasattr(tensor, "requires_grad")
         if is_known and not tensor.requires_grad and tensor.grad is not None:
             raise ValueError(
@@ -193,19 +203,22 @@ def trainable(slots: Mapping[str, Slot], tensors: Sequence[Any]) -> list[bool]:
                 "until that is cleared. To freeze it, call optimizer.zero_grad() first. To train "
                 "it, call its requires_grad_(True)."
             )
-        flags.append(tensor.requires_grad if is_known else bool(slot.state))
+        flags.append(tensor.requires_grad if is_known else bool(parameter.state))
     return flags
 
 
 def param_map_of(
     to_params: ToParams,
     trained: Mapping[str, jax.ShapeDtypeStruct],
-    slots: Mapping[str, Slot],
+    parameters: Mapping[str, Parameter],
     model: Model,
 ) -> ParamMap:
     """Where each tensor goes, unless `to_params` reads what may be a trained one's other name."""
-    shapes = {name: _shape(x) for name, x in model.tensors.items() if _bare(name) not in slots}
-    shapes |= {name: slot.shape or _shape(model.tensors.get(name)) for name, slot in slots.items()}
+    shapes = {name: _shape(x) for name, x in model.tensors.items() if _bare(name) not in parameters}
+    shapes |= {
+        name: parameter.shape or _shape(model.tensors.get(name))
+        for name, parameter in parameters.items()
+    }
     frozen = {name: shape for name, shape in shapes.items() if name not in trained}
     known = {_bare(name): name for name in (*frozen, *model.tied, *trained)}
     param_map = ParamMap(

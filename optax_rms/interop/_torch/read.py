@@ -13,7 +13,7 @@ from optax_rms.interop._import import Resumed, resume
 from optax_rms.interop._param_map import Tensors, ToParams
 from optax_rms.interop._torch import names as naming
 from optax_rms.interop._torch import rules, schedules
-from optax_rms.interop._torch.saved import Slot, dtype_of, opened, to_numpy
+from optax_rms.interop._torch.saved import Parameter, dtype_of, opened, to_numpy
 
 
 def from_torch(
@@ -66,12 +66,12 @@ def from_torch(
     saved = opened(state_dict)
     found = rules.rule_of(saved, rule)
     arguments = [rules.arguments(found, config) for config in saved.configs]
-    if not any(slot.state for slot in saved.slots):
+    if not any(parameter.state for parameter in saved.parameters):
         raise ValueError(
             "The optimizer has no state, because it has not taken a step. "
             f"Start afresh with optax_rms.presets.{found.preset.__name__}."
         )
-    count = schedules.step_count(saved.slots, step, learning_rate, momentum)
+    count = schedules.step_count(saved.parameters, step, learning_rate, momentum)
     if found.is_rprop:
         check_no_rate(learning_rate, momentum)
     else:
@@ -87,21 +87,21 @@ def from_torch(
         rules.check_no_hooks(saved.optimizer)
 
     model = naming.model_of(saved.weights if names is None else names)
-    slots = dict(zip(naming.slot_names(saved, model), saved.slots, strict=True))
+    parameters = dict(zip(naming.slot_names(saved, model), saved.parameters, strict=True))
     tensors = [
-        model.tensors.get(name) if s.tensor is None else s.tensor for name, s in slots.items()
+        model.tensors.get(name) if s.tensor is None else s.tensor for name, s in parameters.items()
     ]
     buffers, members = {}, defaultdict(list)
-    for (name, slot), tensor, is_trained in zip(
-        slots.items(), tensors, naming.trainable(slots, tensors), strict=True
+    for (name, parameter), tensor, is_trained in zip(
+        parameters.items(), tensors, naming.trainable(parameters, tensors), strict=True
     ):
         if is_trained:
-            buffers[name] = _buffers(name, slot, tensor, found, saved.configs[slot.group])
-            members[slot.group].append(name)
+            buffers[name] = _buffers(name, parameter, tensor, found, saved.configs[parameter.group])
+            members[parameter.group].append(name)
 
     firsts = {name: next(iter(own.values())) for name, own in buffers.items()}
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in firsts.items()}
-    param_map = naming.param_map_of(to_params, shapes, slots, model)
+    param_map = naming.param_map_of(to_params, shapes, parameters, model)
     groups = [
         {"preset": found.preset.__name__, "options": options, "names": members[index]}
         for index, options in enumerate(arguments)
@@ -110,18 +110,20 @@ def from_torch(
     return resume(param_map, groups, buffers, count, shares)
 
 
-def _buffers(name: str, slot: Slot, tensor: Any, rule: rules.TorchRule, config: Config) -> Tensors:
+def _buffers(
+    name: str, parameter: Parameter, tensor: Any, rule: rules.TorchRule, config: Config
+) -> Tensors:
     """A parameter's buffers by our names. Any that are left out start at 0."""
-    if not slot.state:
+    if not parameter.state:
         key, firsts = next(iter(rule.keys(config))), read_state(rule.first_state(config))
         value = float(firsts["variance" if "mean" in firsts else key])  # the first mean is 0
         dtype = dtype_of(tensor)
         first = np.array(complex(value, value) if dtype.kind == "c" else value, dtype)
         return {key: np.broadcast_to(first, tuple(tensor.shape))}
     keys = rule.keys(config)
-    if not {*keys.values()} <= slot.state.keys() <= {"step", *rules.STATE_KEYS}:
+    if not {*keys.values()} <= parameter.state.keys() <= {"step", *rules.STATE_KEYS}:
         raise ValueError(
-            f"The state of {name!r} has {list(slot.state)}, but its settings call for "
+            f"The state of {name!r} has {list(parameter.state)}, but its settings call for "
             f"{list(keys.values())}. Pass the state of an unmodified {rule.class_name}."
         )
-    return {ours: to_numpy(slot.state[theirs]) for ours, theirs in keys.items()}
+    return {ours: to_numpy(parameter.state[theirs]) for ours, theirs in keys.items()}

@@ -10,7 +10,7 @@ from optax_rms.interop._config import Config
 from optax_rms.presets._arguments import plain
 
 
-class Slot(NamedTuple):
+class Parameter(NamedTuple):
     """One of an optimizer's parameters."""
 
     group: int
@@ -28,7 +28,7 @@ class Saved(NamedTuple):
     """An optimizer's groups and parameters."""
 
     configs: list[Config]
-    slots: list[Slot]
+    parameters: list[Parameter]
     optimizer: Any = None  # if it is live
     weights: Mapping[str, Any] | None = None  # if its checkpoint has the model's too
 
@@ -36,12 +36,12 @@ class Saved(NamedTuple):
 def opened(source: Any) -> Saved:
     """`source` is an optimizer, its state dict, or a Lightning checkpoint."""
     if hasattr(source, "param_groups") and hasattr(source, "state"):
-        slots = [
-            Slot(index, name, tensor, source.state.get(tensor, {}))
+        parameters = [
+            Parameter(index, name, tensor, source.state.get(tensor, {}))
             for index, group in enumerate(source.param_groups)
             for name, tensor in _named(group)
         ]
-        return Saved(list(map(_config, source.param_groups)), slots, source)
+        return Saved(list(map(_config, source.param_groups)), parameters, source)
     if isinstance(source, Mapping) and "optimizer_states" in source:
         if len(source["optimizer_states"]) != 1:
             raise ValueError(
@@ -56,8 +56,10 @@ def opened(source: Any) -> Saved:
             f"This has {found}."
         )
     states = {str(key): state for key, state in source["state"].items()}
-    slots = [
-        Slot(index, name or (None if str(key).isdigit() else key), None, states.pop(str(key), {}))
+    parameters = [
+        Parameter(
+            index, name or (None if str(key).isdigit() else key), None, states.pop(str(key), {})
+        )
         for index, group in enumerate(source["param_groups"])
         for name, key in _named(group)
     ]
@@ -66,7 +68,7 @@ def opened(source: Any) -> Saved:
             f"The state dict has state for {list(states)}, which no group lists among its params. "
             "Pass it as it was saved."
         )
-    return Saved(list(map(_config, source["param_groups"])), slots)
+    return Saved(list(map(_config, source["param_groups"])), parameters)
 
 
 def _named(group: Mapping[str, Any]) -> list[tuple[str | None, Any]]:

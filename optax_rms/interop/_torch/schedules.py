@@ -9,15 +9,15 @@ from optax_rms._base.arguments import whole_number
 from optax_rms._base.trees import some
 from optax_rms._base.types import Rate
 from optax_rms.interop._config import ZERO_RATE, Config, PerGroup, per_group
-from optax_rms.interop._torch.saved import Slot
+from optax_rms.interop._torch.saved import Parameter
 from optax_rms.presets._arguments import plain, rate
 
 
-def step_count(slots: Sequence[Slot], step: int | None, *settings: PerGroup) -> int:
+def step_count(parameters: Sequence[Parameter], step: int | None, *settings: PerGroup) -> int:
     """The number of steps taken. It must be beyond doubt only if there is a schedule."""
     if step is not None:
         return whole_number("step", plain(step))
-    counts = {int(slot.state["step"]) for slot in slots if "step" in slot.state}
+    counts = {int(parameter.state["step"]) for parameter in parameters if "step" in parameter.state}
     values = [value for s in settings for value in (s if isinstance(s, Sequence) else [s])]
     if len(counts) != 1 and any(map(callable, values)):
         raise ValueError(

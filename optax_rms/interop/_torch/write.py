@@ -42,34 +42,36 @@ def to_torch(state: Tree, to_params: ToParams, optimizer: Any, *, names: Any = N
     if saved.optimizer is None:
         raise TypeError("optimizer must be the live optimizer, and not its state_dict().")
     rule, model = rules.rule_of(saved), naming.model_of(names)
-    slots = dict(zip(naming.slot_names(saved, model), saved.slots, strict=True))
-    tensors = [slot.tensor for slot in saved.slots]
+    parameters = dict(zip(naming.slot_names(saved, model), saved.parameters, strict=True))
+    tensors = [parameter.tensor for parameter in saved.parameters]
     is_trained = naming.trainable(
-        {n: s._replace(state={"step": 0}) for n, s in slots.items()}, tensors
+        {n: s._replace(state={"step": 0}) for n, s in parameters.items()}, tensors
     )
     shapes = {
-        name: jax.ShapeDtypeStruct(tuple(slot.tensor.shape), dtype_of(slot.tensor))
-        for (name, slot), is_needed in zip(slots.items(), is_trained, strict=True)
+        name: jax.ShapeDtypeStruct(tuple(parameter.tensor.shape), dtype_of(parameter.tensor))
+        for (name, parameter), is_needed in zip(parameters.items(), is_trained, strict=True)
         if is_needed
     }
-    exported = export(state, naming.param_map_of(to_params, shapes, slots, model))
+    exported = export(state, naming.param_map_of(to_params, shapes, parameters, model))
 
     import torch  # the caller has, to make the optimizer
 
     with_rate = [any(map(holds_rate, our_stages(rule.first_state(c)))) for c in saved.configs]
     states = {}
     for name in shapes:
-        slot, config = slots[name], saved.configs[slots[name].group]
+        parameter, config = parameters[name], saved.configs[parameters[name].group]
         keys = rule.keys(config)
-        exported.check(name, keys, with_rate[slot.group], rule.settings(config))
-        step = int(slot.state.get("step", 0)) if exported.steps is None else exported.steps
-        device = slot.tensor.device if config.get("capturable") else None
+        exported.check(name, keys, with_rate[parameter.group], rule.settings(config))
+        step = int(parameter.state.get("step", 0)) if exported.steps is None else exported.steps
+        device = parameter.tensor.device if config.get("capturable") else None
         is_counted_in_python = rule.package == "stable_baselines3"
-        states[slot.tensor] = {
+        states[parameter.tensor] = {
             "step": step if is_counted_in_python else torch.tensor(float(step), device=device)
         }
         for ours, theirs in keys.items():
             values = exported.buffers[name][ours]
-            values = values if slot.tensor.is_complex() else np.real(values)
-            states[slot.tensor][theirs] = torch.empty_like(slot.tensor).copy_(torch.tensor(values))
+            values = values if parameter.tensor.is_complex() else np.real(values)
+            states[parameter.tensor][theirs] = torch.empty_like(parameter.tensor).copy_(
+                torch.tensor(values)
+            )
     optimizer.state.update(states)

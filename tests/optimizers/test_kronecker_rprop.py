@@ -1,0 +1,115 @@
+"""Kronecker Rprop. `test_every_optimizer.py` runs it through JAX's and optax's wrappers."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from support import assert_close, compilations, following, noise, scan, tree, walk
+
+from optax_rms import kronecker_rprop, rprop, step_sizes, write_state
+from optax_rms.interop import convert_state
+
+SHAPES = [(), (3,), (4, 3), (1, 5, 1), (4, 3), (2, 2, 3, 2)]
+
+
+def stream(shapes, length, dtype):
+    return [(0.7 + noise(length, *s, seed=n)).astype(dtype) for n, s in enumerate(shapes)]
+
+
+def assert_follows_the_formula(grads, settings, tolerance):
+    actual, _ = scan(kronecker_rprop(*settings), [g[0] for g in grads], grads)
+    rows = list(zip(*map(np.float64, grads), strict=True))
+    expected = reference.kronecker_rprop(rows, *settings)
+    assert_close([-x for x in actual], expected, rtol=tolerance, atol=tolerance / 10)
+
+
+@pytest.mark.parametrize("settings", [(), (0.3, 0.7, 1.5, 0.2)], ids=str)
+def test_follows_the_formula(each_precision, settings):
+    grads = stream(SHAPES, 25, each_precision)
+    grads[2][5:9, 1], grads[5][9:12, :, :, 0], grads[4][14] = 0, 0, 0
+    for leaf in grads:
+        leaf[18] = 0
+    assert_follows_the_formula(grads, settings, 1e-10 if each_precision == "float64" else 1e-3)
+
+
+def test_an_axis_that_is_too_long_keeps_the_diagonal_of_the_same_update(x64):
+    assert_follows_the_formula(stream([(513, 2), (513,)], 5, "float64"), (), 1e-10)
+
+
+def test_one_vector_steps_as_in_matrix_rprop_with_bounds_and_retreat(x64):
+    grads, bounds = np.float64(noise(40, 4) + np.array([1, -1, 0, 0])), (-0.5, np.arange(4) + 0.25)
+    grads[[5, 6, 19], 2] = np.nan
+    tx = kronecker_rprop(0.3, max_step_size=np.inf, bounds=bounds, retreat=True)
+    expected = reference.matrix_rprop(lambda _, t: grads[t], np.zeros(4), 40, 0.3, bounds=bounds)
+    assert_close(walk(tx, jnp.zeros(4), following(grads), 40), expected, rtol=1e-10, atol=1e-12)
+
+
+def test_a_retreat_shrinks_every_step_by_eta_minus_and_a_bad_gradient_changes_nothing():
+    bad = tree() | {"bias": np.float32([0, np.inf, 0])}
+    for retreat in (True, False):
+        tx = kronecker_rprop(0.1, 0.3, retreat=retreat)
+        moves, state = scan(tx, tree(), tree(3, seed=2))
+        params = jax.tree.map(lambda w, u: w + u.sum(0), tree(), moves)
+        updates, after = tx.update(bad, state, params)
+        back = jax.tree.map(lambda u: -0.7 * u[-1] if retreat else np.nan * u[-1], moves)
+        assert_close(updates, back, atol=1e-6)
+        assert_close(step_sizes(after), optax.tree.scale(0.3**retreat, step_sizes(state)))
+        chex.assert_trees_all_equal(after.last_gradients, state.last_gradients)
+
+
+def test_a_none_gradient_leaves_its_steps_alone_and_compiles_nothing():
+    tx = kronecker_rprop()
+    _, state = scan(tx, tree(), tree(5, seed=2))
+    tx.update(tree() | {"bias": None}, state)
+    jnp.zeros_like(state.last_gradients["kernel"])
+    with compilations() as events:
+        updates, after = tx.update(tree() | {"kernel": None}, state)
+    assert updates["kernel"] is None and len(events) <= 1  # its zeros
+    assert_close(step_sizes(after)["kernel"], step_sizes(state)["kernel"])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "entries"),
+    [
+        ([(512, 512)], 2 * 512**2),
+        ([(50_000, 200), (0, 3)], 50_000 + 200**2),
+        ([(3, 3, 64, 700)], 2 * 9 + 64**2 + 700),
+        (100 * [(500,)] + [(40, 40)], 100 * 500 + 2 * 40**2),
+        (20 * [(300, 300), (300,)], 60 * 300**2),
+    ],
+    ids=["the longest", "an embedding", "a convolution", "many vectors", "a deep network"],
+)
+def test_which_axes_get_a_matrix(shapes, entries):
+    """This is part of the saved format."""
+    params = [jax.ShapeDtypeStruct(shape, "f") for shape in shapes]
+    assert jax.eval_shape(kronecker_rprop().init, params).step_factors.shape == (entries,)
+
+
+def test_each_leaf_may_have_its_own_first_step_and_ceiling():
+    tx = kronecker_rprop({"bias": 0.5, "kernel": 2.0}, max_step_size={"bias": 9.0, "kernel": 0.25})
+    assert_close(step_sizes(tx.init(tree())), {"bias": 0.5, "kernel": 0.25})
+    with pytest.raises(TypeError, match=r"params\['bias'\], but .* one number for each leaf"):
+        kronecker_rprop(np.ones(3)).init(tree())
+
+
+def test_steps_return_after_a_ceiling_of_zero():
+    tx = optax.inject_hyperparams(kronecker_rprop)(max_step_size=lambda t: 1.0 * (t != 3))
+    updates, _ = scan(tx, jnp.zeros((2, 2)), np.ones((300, 2, 2), "f"))
+    assert abs(updates[4]).max() < 1e-25 and abs(updates[-1]).min() > 0.1
+
+
+def test_step_sizes_can_be_written_and_converted():
+    tx = kronecker_rprop()
+    _, state = scan(tx, tree(), tree(9, seed=2))
+    chex.assert_trees_all_equal(convert_state(state, tx.init(tree())), state)
+    sizes = step_sizes(state)
+    sizes["kernel"] *= np.float32([[1], [3]]) * np.float32([2, 1, 0.5])
+    written = write_state(state, step_size=sizes)
+    assert_close(step_sizes(written), sizes)
+    batched = jax.tree.map(lambda *x: jnp.stack(x), state, written)
+    assert_close(step_sizes(batched)["kernel"][1], sizes["kernel"])
+    there = convert_state(written, rprop(0.1).init(tree()))
+    assert_close(step_sizes(convert_state(there, tx.init(tree()))), sizes)
