@@ -33,6 +33,13 @@ def each_precision(request):
         yield request.param
 
 
+@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def float32_first(request):
+    """Each precision, but `make test` runs only the harder one, since every fit compiles."""
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_each_program_once(tmp_path_factory, worker_id):
     """Compiling is most of the tests' time, and many of them lower to the same program."""

@@ -120,7 +120,7 @@ def kronecker_rprop(grads, first=0.01, eta_minus=0.2, eta_plus=1.2, ceiling=1.0,
         us, vs = direction(gs), direction(last)
         gamma = _gamma(np.hstack(us) @ np.hstack(vs), eta_minus, eta_plus)
         for block, shape, g, u, v in zip(blocks, shapes, gs, us, vs, strict=True):
-            for axis, n in enumerate(shape * (np.hstack(vs).any() and g.any())):
+            for axis, n in enumerate(shape if np.hstack(vs).any() and g.any() else []):
                 h, f, rows = (
                     np.moveaxis(x.reshape(shape), axis, 0).reshape(n, -1)
                     for x in ((u + v) / 2, (u - v) / 2, g)

@@ -29,7 +29,7 @@ def flatten(tree: Tree, dtype: DTypeLike, leading: tuple[int, ...] = ()) -> Arra
             leaf = jax.sharding.reshard(leaf, sharding.update(spec=PartitionSpec()))
         return jnp.asarray(leaf, dtype).reshape(*leading, np.size(leaf) // math.prod(leading))
 
-    return jnp.concatenate([*map(flat, jax.tree.leaves(tree))] or [jnp.zeros(0, dtype)])
+    return jnp.concatenate([*map(flat, jax.tree.leaves(tree))] or [jnp.zeros(0, dtype)], -1)
 
 
 def unflatten(vector: Array, like: Tree) -> Tree:

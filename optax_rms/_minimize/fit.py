@@ -15,6 +15,7 @@ from jax.tree_util import KeyPath
 from optax_rms._base.numerics import nan_where
 from optax_rms._base.types import Scalar, Tree
 from optax_rms._base.vectors import flatten, unflatten
+from optax_rms._engine.creation import placed_like
 from optax_rms._minimize import derivatives, descent, rounds
 from optax_rms._minimize.control import cond, is_traced
 from optax_rms._minimize.loss import Loss
@@ -75,7 +76,7 @@ def fit(loss: Loss, data: list[Array], inputs: Inputs, watcher: Watcher | None) 
     with jax.debug_nans(False), jax.debug_infs(False):
         given = _Given(list(map(jnp.asarray, data)), *loss.compiled(_prepare)(inputs))
         outcome = (_solve_with_derivative if is_traced(given) else _solve)(loss, watcher, given)
-        return loss.compiled(_result)(given.data, given.rule, outcome)
+        return loss.compiled(_result)(given.data, inputs.params, given.rule, outcome)
 
 
 def _prepare(loss: Loss, inputs: Inputs) -> tuple[Task, Rule, descent.Round]:
@@ -152,9 +153,9 @@ def _nonzero(dots: Tree) -> list[Array]:
     return [dot for dot in jax.tree.leaves(dots) if not isinstance(dot, SymbolicZero)]
 
 
-def _result(loss: Loss, data: list[Array], rule: Rule, outcome: Outcome) -> Result:
+def _result(loss: Loss, data: list[Array], start: Tree, rule: Rule, outcome: Outcome) -> Result:
     like, (value, aux) = loss.program.params, loss.program.outputs
-    params = unflatten(outcome.weights, like)
+    params = jax.tree.map(placed_like, start, unflatten(outcome.weights, like))
     marks = jax.tree.map(lambda x: x.astype(jnp.int8), unflatten(outcome.marks, like))
     status = Status(outcome.code, marks, outcome.inverse_root)
     return Result(

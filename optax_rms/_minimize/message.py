@@ -59,6 +59,7 @@ def message_for(status: Status) -> str:
         and np.isnan(status.inverse_root).any()
     ):
         text += " Its curvature could not be measured to 1%, so errors and derivatives are NaN."
+        text += " Try float64."
     if "start" not in name and any(_names(status.marks, Mark.ON_BOUND)):
         text += f" On a bound: {marked(Mark.ON_BOUND)}."
     return text

@@ -120,7 +120,8 @@ def confirm(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) 
 
     middle = near.point.weights + near.scale * model.newton_step(near.gradient, is_curved)
     # A longer difference gets above the noise, and a shorter one stays within the quadratic.
-    factors = xp.asarray(8.0 ** np.array([0, 1, -1, 2, -2, 3, 4, 5]), move.dtype)
+    # Much further out, a wrong Hessian could agree by chance.
+    factors = xp.asarray(8.0 ** np.array([0, 1, -1, 2, -2, 3]), move.dtype)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         factor = factors[carry[0]]

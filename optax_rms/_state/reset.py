@@ -23,8 +23,7 @@ from optax_rms._optimizers.matrix_rprop import state as matrix_state
 from optax_rms._optimizers.rmsprop.state import ScaleByRmsWithCountState
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, map_stages, nesting_fields, required_stages
-from optax_rms._storage import codec_of
-from optax_rms._storage.codec import unwrap, wrap
+from optax_rms._storage import WRAPPERS, codes_of
 
 # The fields of our stages, and of optax's, that are not shaped like the parameters.
 _GLOBAL = ("count", "last_value", "shrink", "has_origins", "step_matrix", "step_factors")
@@ -155,8 +154,6 @@ def _label(key_path: PlainKeyPath) -> str:
 
 def _mixed(old: Tree, new: Tree, masks: _Masks, is_ours: bool) -> Tree:
     """A field, with the entries of `new` where they are wanted. A code depends on no other."""
-    layout = codec_of(old).layout
-    (olds, dither), (news, _) = unwrap(layout, old), unwrap(layout, new)
 
     def leaf(path: KeyPath, old: Array, new: Array) -> Array:
         key_path = plain_key_path(path)
@@ -167,7 +164,8 @@ def _mixed(old: Tree, new: Tree, masks: _Masks, is_ours: bool) -> Tree:
             return jnp.where(masks.at(path, old), placed_like(old, new), old)
         return old
 
-    return wrap(layout, jax.tree.map_with_path(leaf, olds, news), dither)
+    codes = jax.tree.map_with_path(leaf, codes_of(old), codes_of(new))
+    return old._make([codes, *old[1:]]) if isinstance(old, WRAPPERS) else codes
 
 
 def _keeping_their_age(before: Stage, after: Stage, like: Tree, masks: Tree) -> Tree:

@@ -18,7 +18,7 @@ def statuses(results):
     return {str(result.status) for result in results}
 
 
-def test_it_leaves_a_maximum_that_is_far_below_the_data_s_scale(each_precision):
+def test_it_leaves_a_maximum_that_is_far_below_the_data_s_scale(float32_first):
     def loss(p, y, errors):
         variance = errors**2 + p["scatter"] ** 2
         return jnp.sum((y - p["mean"]) ** 2 / variance + jnp.log(variance)) / 2
@@ -30,7 +30,7 @@ def test_it_leaves_a_maximum_that_is_far_below_the_data_s_scale(each_precision):
         assert result.converged and abs(result.params["scatter"]) == pytest.approx(1e4, rel=0.15)
 
 
-def test_a_group_with_no_events_is_flat_and_is_named(each_precision):
+def test_a_group_with_no_events_is_flat_and_is_named(float32_first):
     design = np.c_[np.ones(40), np.repeat(np.eye(4), 10, 0)[:, 1:], np.tile([-1, 1], 20)]
 
     def loss(w, counts):
@@ -44,17 +44,17 @@ def test_a_group_with_no_events_is_flat_and_is_named(each_precision):
         assert "in params['groups']." in result.message
 
 
-def test_separated_points_have_no_minimum(each_precision):
+def test_separated_points_have_no_minimum(float32_first):
     def loss(w, x, labels):
         logits = x @ w[1:] + w[0]
         return jnp.sum(jnp.logaddexp(0, logits) - labels * logits)
 
-    points = [rng.normal(size=(18, 2)) for rng in draws(50)]
+    points = [rng.normal(size=(18, 2)) for rng in draws(50 if float32_first == "float32" else 12)]
     results = [minimize(loss, np.zeros(3), x, 1.0 * (x @ [1, 2] > 0.3)) for x in points]
     assert statuses(results) <= {"stalled where flat", "unbounded"}
 
 
-def test_a_product_is_flat_though_a_sum_is_not(each_precision):
+def test_a_product_is_flat_though_a_sum_is_not(float32_first):
     t = np.linspace(0, 4, 40)
     for rng in draws(20):
         y, start = 5000 * t + rng.normal(size=40), rng.uniform(0.5, 2, 2)
@@ -64,7 +64,7 @@ def test_a_product_is_flat_though_a_sum_is_not(each_precision):
         assert total.converged and total.params.sum() == pytest.approx(y @ t / (t @ t), rel=1e-6)
 
 
-def test_a_divergence_whose_terms_cancel(each_precision):
+def test_a_divergence_whose_terms_cancel(float32_first):
     def loss(logits, p):
         return jnp.sum(p * (jnp.log(p) - jax.nn.log_softmax(logits)))
 
@@ -84,7 +84,7 @@ def test_a_line_against_one_day_of_julian_dates(x64):
         assert result.params[0] == pytest.approx(np.polyfit(t, y, 1)[0], abs=1e-4)
 
 
-def test_a_loss_with_noise_that_its_gradient_lacks(each_precision):
+def test_a_loss_with_noise_that_its_gradient_lacks(float32_first):
     def loss(w):
         return jnp.sum((w - 3) ** 2) + 1 + 1e-7 * jax.lax.stop_gradient(jnp.sin(1000 * w).sum())
 
@@ -93,7 +93,7 @@ def test_a_loss_with_noise_that_its_gradient_lacks(each_precision):
         assert result.converged and result.params.tolist() == pytest.approx(3 * [3], abs=1e-4)
 
 
-def test_entries_that_are_never_read_stay(each_precision):
+def test_entries_that_are_never_read_stay(float32_first):
     x = load_iris().data - load_iris().data.mean(0)
 
     def loss(entries):
@@ -109,7 +109,7 @@ def test_entries_that_are_never_read_stay(each_precision):
 
 @slow
 @pytest.mark.parametrize("pixels", [30, 64])
-def test_a_softmax_with_free_intercepts(pixels, each_precision):
+def test_a_softmax_with_free_intercepts(pixels, float32_first):
     x, labels = load_digits().data[:, :pixels] / 16, load_digits().target
 
     def fit(penalty):

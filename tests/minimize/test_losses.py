@@ -104,7 +104,7 @@ def test_a_buffer_that_is_refilled_before_the_result_is_read(transform):
 
 def test_debug_nans_does_not_mind_the_check():
     with jax.debug_nans(True):
-        assert minimize(lambda w: (w[0] - 2) ** 2 + 0 * jnp.log(w[1]), jnp.ones(2)).converged
+        assert minimize(lambda w: 1 + jnp.exp(-jnp.sqrt(w)), 1.0).status == "stalled"
 
 
 SLOW_FIT = """

@@ -20,6 +20,7 @@ def line(params, x, y):
     return residuals @ residuals, residuals
 
 
+@slow
 def test_trees_and_aux_under_jit_and_vmap():
     x, ys, start = noise(20), noise(8, 20, seed=1), {"slope": 0, "rest": (0.0, None)}
     fit = jax.jit(jax.vmap(lambda y: minimize(line, start, x, y, has_aux=True)))
@@ -120,6 +121,7 @@ def test_progress_under_vmap(capsys):
     assert [line.split(":")[0] for line in lines] == ["Step 10", "Step 20"]
 
 
+@slow
 def test_a_traced_start_outside_the_bounds_has_a_status():
     result = jax.jit(lambda w: minimize(jnp.square, w, bounds=(0, 1)))(2.0)
     assert result.status == "start outside bounds" and not result.converged

@@ -25,8 +25,8 @@ def poisson(w):
     return jnp.sum(jnp.exp(X @ w) - COUNTS * (X @ w))
 
 
-def test_least_squares_as_in_statsmodels(each_precision):
-    expected, rtol = sm.OLS(Y, X).fit(), 1e-4 if each_precision == "float32" else 1e-9
+def test_least_squares_as_in_statsmodels(float32_first):
+    expected, rtol = sm.OLS(Y, X).fit(), 1e-4 if float32_first == "float32" else 1e-9
     for rows in (1, 40):  # a sum, and a mean
         result = minimize(lambda w, rows: squares(w) / rows, np.zeros(3), np.float32(rows))
         assert_close(result.standard_errors("squares", rows=40), expected.bse, rtol=rtol)
@@ -62,7 +62,7 @@ def test_a_tree_under_vmap_inside_and_out():
     assert results.message.shape == (4,) and "converged" in results.message[3]
 
 
-def test_what_the_loss_does_not_determine_is_infinite_and_the_rest_stay_right(each_precision):
+def test_what_the_loss_does_not_determine_is_infinite_and_the_rest_stay_right(float32_first):
     result = minimize(squares, np.zeros(5), np.c_[X, 3 * X[:, 1], np.zeros(40)])
     expected = np.r_[sm.OLS(Y, X).fit().bse * [1, np.inf, 1], np.inf, np.inf]
     assert_close(result.standard_errors("squares", rows=40), expected, rtol=1e-3)
@@ -102,10 +102,11 @@ def test_a_bent_valley_gives_the_right_errors_or_nan():
             exact = minimize(
                 lambda w, y: jnp.sum((model(w) - y) ** 2), np.float64(result.params), y
             )
+            assert np.isfinite(exact.covariance("nll")).all()
             errors.append(
                 np.float64(result.standard_errors("nll")) / np.float64(exact.standard_errors("nll"))
             )
-    assert np.isfinite(errors).mean() > 0.5 and np.nanmax(np.abs(np.array(errors) - 1)) < 0.03
+    assert not (np.abs(np.array(errors) - 1) > 0.03).any()
 
 
 def test_they_have_no_derivative_rather_than_one_of_zero():

@@ -11,12 +11,6 @@ from support import assert_close, noise, slow, versioned
 from optax_rms import minimize
 
 
-@pytest.fixture(params=["float32", pytest.param("float64", marks=slow)])
-def each_precision(request):
-    with jax.enable_x64(request.param == "float64"):
-        yield request.param
-
-
 T, DAYS = np.linspace(0, 4, 40), np.arange(100)
 WAVELENGTHS = np.linspace(650, 663, 60)
 
@@ -91,7 +85,7 @@ MINIMA = {
         "no gradient where fixed",
     ],
 )
-def test_it_finds_a_minimum_and_says_so(name, each_precision):
+def test_it_finds_a_minimum_and_says_so(name, float32_first):
     fun, start, options, least = MINIMA[name]
     result = minimize(fun, start, **options)
     assert str(result.status) == "converged" and result.converged
@@ -112,7 +106,7 @@ SADDLES = {
 
 
 @each_name(SADDLES, ["twins", "a curve of minima"])
-def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, each_precision):
+def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, float32_first):
     fun, start, least = SADDLES[name]
     least = np.linalg.lstsq(T[:, None], T**2)[1][0] / len(T) if least is None else least
     result = minimize(fun, start)
@@ -145,17 +139,17 @@ def test_each_other_way_to_end(fun, start, options, status):
 
 @versioned
 @pytest.mark.parametrize(
-    ("first_day", "variant", "each_precision"),
+    ("first_day", "variant", "float32_first"),
     [(2000, "irprop+", "float32"), (2_460_000, None, "float32"), (2_460_000, None, "float64")],
-    indirect=["each_precision"],
+    indirect=["float32_first"],
 )
-def test_a_line_against_dates(first_day, variant, each_precision):
+def test_a_line_against_dates(first_day, variant, float32_first):
     t, y = first_day + DAYS, 10 + 0.03 * DAYS + 0.1 * np.sin(DAYS**2)
     least = np.mean((np.polyval(np.polyfit(DAYS, y, 1), DAYS) - y) ** 2)
     result = minimize(squares(lambda a, b: a * t + b, y), [1, 1], variant=variant)
     a, b = np.float64(result.params)
     # There one rounding of the intercept costs 2% of the loss.
-    is_beyond_float32 = each_precision == "float32" and first_day > 1e6
+    is_beyond_float32 = float32_first == "float32" and first_day > 1e6
     assert result.converged or is_beyond_float32
     assert (
         not result.converged
@@ -225,7 +219,7 @@ def test_a_wrong_gradient_is_not_believed():
     assert not result.converged
 
 
-def test_columns_that_are_empty_or_repeat(each_precision):
+def test_columns_that_are_empty_or_repeat(float32_first):
     features = np.hstack([X, 0 * X[:, :1], X[:, :2]])
     result = minimize(lambda w: jnp.mean((features @ w - Y) ** 2), np.zeros(13))
     assert result.converged and result.value == pytest.approx(np.linalg.lstsq(X, Y)[1][0] / len(Y))
@@ -248,7 +242,7 @@ TARGETS, STIFFNESS = noise(LARGE), np.logspace(-3, 3, LARGE)
     ],
 )
 @pytest.mark.parametrize("variant", [None, pytest.param("irprop+", marks=slow)])
-def test_above_the_matrix_size(rest, least, variant, each_precision):
+def test_above_the_matrix_size(rest, least, variant, float32_first):
     def fun(p):
         return 1 + jnp.sum(STIFFNESS * (p["many"] - TARGETS) ** 2) + rest(*p["two"])
 

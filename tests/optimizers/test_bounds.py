@@ -161,7 +161,7 @@ def test_with_nowhere_to_go_back_to_the_failure_shows(make):
         ({"bounds": ({"w": (0, 1)}, None)}, r"bounds\[0\] has nothing for params\['w'\]"),
         ({"bounds": [(0, 1)] * 3}, r"must be a pair \(low, high\)"),
         ({"bounds": (np.nan, 1)}, r"bounds\[0\] must be a number below infinity"),
-        ({"max_step_size": {"w": np.array([1, 0.01])}}, r"learning_rate\['w'\]=0.1"),
+        ({"max_step_size": {"w": np.array([1, 1e-9])}}, "is above max_step_size"),
         ({"min_step_size": {"w": -1}}, r"min_step_size\['w'\] must be finite and at least 0"),
         ({"max_step_size": None}, "max_step_size must be a real number"),
         ({"bounds": (0, 1)}, "bounds needs the weights"),

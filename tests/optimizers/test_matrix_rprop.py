@@ -103,16 +103,18 @@ def test_a_held_weight_s_step_does_not_grow(make):
 @pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
 @pytest.mark.parametrize("rows", [200, pytest.param(1797, marks=slow)])
 def test_a_softmax_s_intercepts_do_not_follow_rounding_errors(make, rows):
-    x, labels = load_digits().data[:rows, :: 1 if rows > 200 else 8], load_digits().target[:rows]
+    x, labels = (np.float32(load_digits().data[:rows]), load_digits().target[:rows])
+    x = x if rows > 200 else x[:, 2::8]
 
     def loss(p):
         logs = jax.nn.log_softmax(x @ p[0] + p[1])
-        return jnp.sum(p[0] ** 2) / 2 - jnp.sum(logs * np.eye(10)[labels])
+        return jnp.sum(p[0] ** 2) / 2 - jnp.sum(logs * np.eye(10, dtype="f")[labels])
 
     start = jnp.zeros((x.shape[1], 10)), jnp.zeros(10)
     path, _ = walk(make(), start, descending(loss), 20_000)
+    path = jax.device_get(path)
     with jax.enable_x64(True):
-        early, late = (loss([np.float64(p[t]) for p in path]) for t in (3000, -1))
+        early, late = (float(loss([np.array(p[t], float) for p in path])) for t in (3000, -1))
     assert late < (17.05 if rows > 200 else early + 0.01) and abs(path[1]).max() < 1e5
 
 

@@ -216,9 +216,9 @@ def test_irprop_plus_without_one_loss():
         tx.update(1.0, tx.init(0.0), value=jnp.ones(2))
 
 
-def test_an_injected_first_step_out_of_bounds():
-    with pytest.raises(ValueError, match="first step size"):
-        optax.inject_hyperparams(rprop)(100.0).init(tree())
+def test_injected_limits_that_cross():
+    with pytest.raises(ValueError, match="Swap them"):
+        optax.inject_hyperparams(rprop)(0.1, min_step_size=100.0).init(tree())
 
 
 def test_an_injected_limit_that_16_bits_cannot_hold():

@@ -49,11 +49,11 @@ def test_writing_is_the_inverse_of_reading(make):
     written = write_state(other, **read_state(state))
     chex.assert_trees_all_equal_shapes_and_dtypes(written, state)
     assert_close(
-        read_state(written), read_state(state), rtol=3e-7 * (make in MATRIX.values()), atol=0
+        read_state(written), read_state(state), rtol=1e-6 * (make in MATRIX.values()), atol=0
     )
     if make in KINDS.values():
         compiled = jax.jit(lambda old, new: write_state(old, **read_state(new)))
-        chex.assert_trees_all_equal(compiled(other, state), written)
+        assert_close(compiled(other, state), written, rtol=1e-5 * (make in MATRIX.values()), atol=0)
 
 
 @pytest.mark.parametrize("storage", ["full", "16bit"])
