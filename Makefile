@@ -6,6 +6,7 @@ WORKERS ?= auto
 PYTEST = pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 GALLERY = train_digits saddle_and_plateau minibatch_drift adagrad_to_rmsprop no_tuning encoder \
 	compare_storage bfloat16_weights a2c_cartpole gaussian_process valley
+WITH_PEERS = resume_from_torch heat_equation
 
 # The installs write no bytecode, so the first import must.
 unexport PYTHONDONTWRITEBYTECODE
@@ -53,8 +54,8 @@ bench: $(VENV)/has-bench
 
 gallery: $(VENV)/has-examples $(VENV)-peers/ready
 	set -e; for name in $(GALLERY); do $(BIN)/python examples/$$name.py; done
-	$(VENV)-peers/bin/python examples/resume_from_torch.py
-	cp $(GALLERY:%=out/%.png) out/resume_from_torch.png docs/pictures
+	set -e; for name in $(WITH_PEERS); do $(VENV)-peers/bin/python examples/$$name.py; done
+	cp $(GALLERY:%=out/%.png) $(WITH_PEERS:%=out/%.png) docs/pictures
 
 docs: $(VENV)/has-docs
 	$(BIN)/zensical build --strict

@@ -15,6 +15,7 @@ from optax_rms._base.numerics import nan_where, one_with_no_slope
 from optax_rms._minimize import conjugate_gradients
 from optax_rms._minimize.loss import Loss
 from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, reach
+from optax_rms._minimize.probes import ACCURACY
 from optax_rms._minimize.problem import Box, Problem, Task
 from optax_rms._minimize.program import can_run
 from optax_rms._minimize.rounds import Outcome
@@ -40,7 +41,7 @@ def tangents(
     """
     fixed, still_data, still_task = lax.stop_gradient((outcome, data, task))
     near = Neighbourhood(Problem(loss, still_data, still_task), fixed.checked)
-    model, is_exact, is_curved, _, distances = fixed.tested
+    model, is_exact, is_curved, *_, distances = fixed.tested
     # It is the inner point in value, and moves as the answer does, for derivatives of higher order.
     moving, held_dots = fixed.inner + (outcome.weights - fixed.weights), 0 * fixed.weights
     if box_dots is not None:
@@ -97,7 +98,7 @@ def tangents(
 
     def agree(ends: Array, expected: Array) -> Array:
         most = partial(jnp.max, initial=0)
-        allowed = 0.01 * most(abs(expected)) + 8 * loss.eps * most(abs(ends))
+        allowed = ACCURACY * most(abs(expected)) + 8 * loss.eps * most(abs(ends))
         return most(abs(ends[0] - ends[1] - expected)) <= allowed
 
     if loss.has_hessian and can_run(lambda: (can_be_trusted(), exactly())):

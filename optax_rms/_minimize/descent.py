@@ -17,7 +17,7 @@ from optax_rms._minimize.problem import Point, Problem, Task
 from optax_rms._minimize.rules import NEVER, Rule
 from optax_rms._state.api import step_sizes
 
-_IDLE_STEPS = 30  # with no gain, and one more for each eight that it has taken, end a round
+_IDLE_STEPS = 30  # with no gain, and one more for each eight of the whole fit, end a round
 _MOMENT = 0.25  # seconds for which a plain call stays in compiled code, out of Ctrl-C's reach
 
 
@@ -104,7 +104,7 @@ def _stretch(
         last_gain = jnp.where(value < now.best.value - task.tolerance * size, steps, now.last_gain)
         is_over = (
             (quiet_steps >= rule.patience)
-            | (steps - last_gain > _IDLE_STEPS + age // 8)
+            | (steps - last_gain > _IDLE_STEPS + steps // 8)
             | (age >= jnp.maximum(rule.longest_round, now.first_step))
             | ~jnp.isfinite(updates).all()
         )

@@ -67,10 +67,11 @@ def climb(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) ->
     )
 
     takes_part = abs(directions) > 0.1
+    has_no_effect = (takes_part & is_unused[:, None])[:-2].any(0)
     return Findings(
         walk.way_on,
         is_unused[:-2],
-        (takes_part & is_flat[:, None]).any(0) | _is_lost(near, model),
+        (takes_part & is_flat[:, None]).any(0) | _is_lost(near, model, has_no_effect),
         (takes_part & is_at_kink[:, None]).any(0),
         is_misled.any(),
     )
@@ -97,7 +98,7 @@ def _walk(
         found = profile(near, model, moves, old.is_walking, is_curved, RISE * margins)
         has_fallen = found.rises < -4 * margins
         # It takes two rungs to see how fast the loss rises.
-        has_risen = (found.rises > RISE * margins) & ((old.distance >= first) | (distance == room))
+        has_risen = (found.rises > RISE * margins) & (old.distance >= first)
         is_over = (distance == room) | (distance >= last)
         is_over |= has_risen | xp.isnan(found.rises) | (old.has_fallen & (found.rises >= old.rise))
         falls = xp.where(has_fallen, found.rises, 0).reshape(-1)
@@ -125,14 +126,14 @@ def _walk(
     return while_loop(lambda walk: walk.is_walking.any(), rung, start)
 
 
-def _is_lost(near: Neighbourhood, model: Model) -> Array:
+def _is_lost(near: Neighbourhood, model: Model, has_no_effect: Array) -> Array:
     """Which weights are lost in a tail, like that of exp(−x²), whose peak the rungs may step over.
 
     Their derivatives are 0, like those of a weight that is never read or is multiplied by 0. But
     they are squared before they vanish, so the second derivative along a huge vector overflows.
     """
     xp, (loss, data, _) = near.xp, near.problem
-    is_idle = near.is_free & (model.roots == 0) & (near.gradient == 0)
+    is_idle = has_no_effect & (model.roots == 0)
 
     def test(is_lost: Array) -> Array:
         if loss.second_derivative is None:
@@ -143,5 +144,4 @@ def _is_lost(near: Neighbourhood, model: Model) -> Array:
         return xp.isnan(found[1]) & ~xp.isnan(found[0])
 
     # A loss that no weight changes is a plateau too.
-    is_constant = is_idle.all() & (near.point.value != 0)
-    return is_idle & (is_constant | when(is_idle.any(), test, xp.asarray(False)))
+    return is_idle & (is_idle.all() | when(is_idle.any(), test, xp.asarray(False)))

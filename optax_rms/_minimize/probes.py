@@ -10,16 +10,17 @@ from optax_rms._minimize.model import Model
 from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 
 RISE = 16  # margins: a change of the loss that noise cannot explain
+ACCURACY = 0.01  # of a curvature that is fit for derivatives and standard errors
 
 
 def measure_noise(near: Neighbourhood) -> Array:
     """How far the loss strays from its slope within two roundings of the weights."""
-    xp, (weights, value, _) = near.xp, near.point
+    xp, weights = near.xp, near.point.weights
     moves = near.random(8, weights.size) * (near.eps * near.is_free * weights / near.scale)
     probes = near.probe(moves, xp.ones(8, bool))
     strays = abs(probes.changes - probes.moves @ near.gradient)
     # Under this, the terms of a loss underflow.
-    least = near.eps * abs(value) + np.finfo(weights.dtype).tiny / near.eps
+    least = np.finfo(weights.dtype).tiny / near.eps
     return xp.maximum(xp.where(xp.isfinite(strays), strays, 0).max(), least)
 
 
@@ -106,30 +107,32 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
     return end.is_curved, xp.where(end.is_curved, end.margins, margin)
 
 
-def confirm(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) -> Array:
-    """A distance along each direction over which the gradient changes as the model says, to 1%.
+def compare_gradients(
+    near: Neighbourhood, model: Model, is_curved: Array, margin: Array
+) -> tuple[Array, Array]:
+    """The model's error against a difference of gradients, and its length along each direction.
 
-    They are all 0 if there is none. A custom derivative can be right while its own is wrong, and
-    in a bent valley the curvature can differ at Newton's point, which is the answer.
+    A custom derivative can be right while its own is wrong, and in a bent valley the curvature can
+    differ at Newton's point, which is the answer.
     """
-    xp, directions, signs = near.xp, model.directions, near.random(len(is_curved))
+    xp, directions = near.xp, model.directions
     distances = xp.sqrt(2 * RISE * margin / abs(model.curvatures))
     nearby = xp.minimum(distances, near.eps ** (1 / 3) * reach(directions))
     distances = xp.where(is_curved, distances, nearby)
-    move, expected = (signs * distances) @ directions, signs * distances * model.curvatures
-
+    signed = xp.sign(near.random(len(is_curved))) * distances
     middle = near.point.weights + near.scale * model.newton_step(near.gradient, is_curved)
     # A longer difference gets above the noise, and a shorter one stays within the quadratic.
     # Much further out, a wrong Hessian could agree by chance.
-    factors = xp.asarray(8.0 ** np.array([0, 1, -1, 2, -2, 3]), move.dtype)
+    factors = xp.asarray([1, 3, 1 / 4, 10, 1 / 16, 50, 300], signed.dtype)
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         factor = factors[carry[0]]
-        found = directions @ near.differences(factor * move, middle) / factor
-        return carry[0] + 1, (distances * abs(found - expected) <= 0.01 * RISE * margin).all()
+        found = directions @ near.differences(factor * signed @ directions, middle) / factor
+        errors = distances * abs(found - signed * model.curvatures) / (2 * RISE * margin)
+        return carry[0] + 1, xp.fmin(carry[1], errors.max())
 
     def goes_on(carry: tuple[Array, Array]) -> Array:
-        return ~carry[1] & (carry[0] < len(factors))
+        return (carry[1] > ACCURACY) & (carry[0] < len(factors))
 
-    count, agrees = while_loop(goes_on, attempt, (xp.int32(0), xp.asarray(False)))
-    return xp.where(agrees, factors[count - 1] * distances, 0)
+    count, error = while_loop(goes_on, attempt, (xp.int32(0), xp.full_like(margin, np.inf)))
+    return xp.where(model.is_complete, error, np.inf), factors[count - 1] * distances

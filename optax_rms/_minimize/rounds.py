@@ -67,7 +67,7 @@ def fit(
         end = descent.descend(problem, rule, old.round, progress)
         steps, best, last = on_host((end.steps, end.best, end.last))
         # Rounding can make a loss the best by luck. The last point has the smaller gradient.
-        is_as_good = last.value <= best.value + loss.eps**0.5 * abs(best.value)
+        is_as_good = last.value <= best.value + seen.task.tolerance * abs(best.value)
         near = Neighbourhood(seen, select(is_as_good, last, best))
         verdict, polished = when(
             descent.is_sound(seen.task, best),
@@ -77,7 +77,7 @@ def fit(
         has_gained = xp.minimum(best.value, polished.value) < old.best.value - verdict.margin
         idle_rounds = xp.where(has_gained, 0, old.idle_rounds + 1)
         # A model that is too rough for derivatives gets one more try, from Newton's point.
-        is_final = verdict.has_converged & (verdict.tested.distances.any() | ~has_gained)
+        is_final = verdict.has_converged & (verdict.tested.is_accurate | ~has_gained)
         goes_on = ~is_final & (idle_rounds < _IDLE_ROUNDS)
         goes_on &= descent.is_sound(seen.task, best) & (steps < seen.task.max_steps)
 
@@ -124,7 +124,7 @@ def _outcome(problem: Problem, end: _Fit, is_dense: bool) -> Outcome:
         },
     )
 
-    model, _, is_curved, _, distances = verdict.tested
+    model, _, is_curved, *_ = verdict.tested
     growth = abs(weights - task.start) / task.typical
     is_undetermined = _takes_part(near, ~is_curved[:, None] * model.directions, model.roots)
     marks = (
@@ -135,7 +135,7 @@ def _outcome(problem: Problem, end: _Fit, is_dense: bool) -> Outcome:
         + Mark.RUNNING_OFF * (growth >= 0.1 * growth.max())
         + Mark.UNDETERMINED * is_undetermined
     ).astype(np.int8)
-    is_confirmed = has_converged & (distances > 0).all()
+    is_confirmed = has_converged & verdict.tested.is_accurate
     inverse_root = None
     if is_dense:
         factors = xp.where(is_confirmed, inverse(xp.sqrt(is_curved * model.curvatures)), np.nan)

@@ -26,14 +26,20 @@ class Tested(NamedTuple):
       is_exact: Whether the model is from JAX's second derivatives, and not from differences.
       is_curved: For each direction, whether the loss rises as the model says.
       margins: For each direction, the least change of the loss that counts.
-      distances: From `probes.confirm`. Where they are 0, the model gives no derivatives.
+      error: How far the model is from a difference of gradients, as a share of its curvature.
+      distances: Over which that difference was taken, along each direction.
     """
 
     model: Model
     is_exact: Array
     is_curved: Array
     margins: Array
+    error: Array
     distances: Array
+
+    @property
+    def is_accurate(self) -> Array:
+        return self.error <= probes.ACCURACY
 
 
 class Verdict(NamedTuple):
@@ -61,7 +67,7 @@ def judge(near: Neighbourhood, is_dense: bool) -> Verdict:
     finest = xp.minimum(tolerance, max(TOLERANCE, 8 * near.eps))
     margin, slack = probes.measure_noise(near) + finest * size, (tolerance - finest) * size
     tested = _tested_model(near, is_dense, margin, slack)
-    model, _, is_curved, margins, _ = tested
+    model, _, is_curved, margins, *_ = tested
 
     findings = when(
         (model.directions.any(1) & ~is_curved).any() & near.point.is_finite,
@@ -86,18 +92,19 @@ def _tested_model(near: Neighbourhood, is_dense: bool, margin: Array, slack: Arr
         else:
             model = by_conjugate_gradients(near, is_exact, margin + slack)
         is_curved, margins = probes.find_curved(near, model, margin)
-        distances = probes.confirm(near, model, is_curved, margins.max()) * model.is_complete
-        return Tested(model, xp.asarray(is_exact), is_curved, margins, distances)
+        error, distances = probes.compare_gradients(near, model, is_curved, margins.max())
+        return Tested(model, xp.asarray(is_exact), is_curved, margins, error, distances)
 
     if not near.problem.loss.has_hessian:
         return test(xp.asarray(False))
 
     def again(exact: Tested) -> Tested:
         other = test(xp.asarray(False))
-        return select(other.distances.any(), other, exact)
+        return select(other.is_accurate, other, exact)
 
     exact = test(np.True_)
-    return when(~exact.distances.any() & (is_dense | exact.model.is_complete), again, exact)
+    # Differences are the coarser, so they can mend a wrong Hessian but not a rough one.
+    return when((exact.error > 0.25) & (is_dense | exact.model.is_complete), again, exact)
 
 
 def _predicted_reductions(near: Neighbourhood, tested: Tested) -> Array:
@@ -126,8 +133,9 @@ def restart_steps(near: Neighbourhood, verdict: Verdict, is_matrix: bool) -> Arr
     if not is_matrix:
         return 0.1 * xp.minimum(decrement / model.roots, 0.1) * near.scale
     lengths = xp.where(model.firmness(near) > 0, decrement / xp.sqrt(abs(model.curvatures)), np.inf)
-    longest = xp.where(verdict.findings.is_unused, near.eps, 0.1) * reach(model.directions)
-    return xp.minimum(0.1 * lengths, longest)[:, None] * model.directions * near.scale
+    return (
+        0.1 * xp.minimum(lengths, reach(model.directions))[:, None] * model.directions * near.scale
+    )
 
 
 def unchecked(weights: Array, is_dense: bool) -> Verdict:
@@ -135,5 +143,7 @@ def unchecked(weights: Array, is_dense: bool) -> Verdict:
     xp, size = namespace(weights), weights.size
     rows = xp.zeros((size if is_dense else DIRECTIONS, size), weights.dtype)
     zeros, no, none = rows[:, 0], xp.asarray(False), xp.zeros(size, bool)
-    tested = Tested(Model(rows, zeros, rows[0], zeros, no), no, zeros > 0, zeros, zeros)
+    tested = Tested(
+        Model(rows, zeros, rows[0], zeros, no), no, zeros > 0, zeros, zeros[0] + 1, zeros
+    )
     return Verdict(tested, ladder.Findings(rows[0], zeros > 0, none, none, no), no, no)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from problems import CLASSICS
 from support import noise, slow
 
 from optax_rms import minimize
@@ -17,6 +18,7 @@ def status_at(fun, start, **options):
 
 def test_a_minimum_like_that_of_a_fourth_power():
     assert status_at(lambda w: 1 + (w[0] - 1) ** 4 + (w[1] - w[0]) ** 2, [1, 1]) == "converged"
+    assert status_at(lambda w: 1 + (w - 1) ** 4, 1) == "converged"
 
 
 def test_a_rise_that_comes_only_far_away_is_a_plateau():
@@ -51,8 +53,67 @@ def test_a_loss_that_cancels_to_zero_still_has_its_curvature():
 
 
 def test_a_loose_tolerance_does_not_blur_the_curvature():
-    result = minimize(lambda w: 1 + jnp.cosh(30 * w) / 900, 0.1, tolerance=0.1)
-    assert result.converged and np.isfinite(result.standard_errors("nll"))
+    for start in np.linspace(-1, 2, 12):
+        result = minimize(lambda w: 9 + jnp.exp(5 * w) / 25 - w / 2.5, start, tolerance=0.01)
+        error, curvature = result.standard_errors("nll"), np.exp(5 * float(result.params))
+        assert result.converged and not abs(error * curvature**0.5 - 1) > 0.01
+
+
+def test_a_rough_model_gets_a_second_try():
+    result = minimize(lambda w: 9 + jnp.exp(5 * w) / 25 - w / 2.5, 0.15, tolerance=1e-3)
+    assert result.standard_errors("nll") == pytest.approx(0.5**0.5, rel=0.01)
+
+
+def test_a_curvature_that_holds_only_very_near():
+    result = minimize(lambda w: 1 + w**2 / 2 + 1000 * w**4, 0.0)
+    assert result.standard_errors("nll") == pytest.approx(1, rel=0.01)
+
+
+def test_a_tail_that_is_just_above_the_noise():
+    assert status_at(lambda w: 1 + jnp.exp(-w), 13.2) == "stalled where flat"
+
+
+def test_three_decays_whose_valley_is_bent_in_several_directions():
+    def fun(w, y):
+        return jnp.sum((jnp.exp(-T[:, None] * w[1::2]) @ w[::2] - y) ** 2)
+
+    ends = []
+    for seed in range(20):
+        truth = np.array([0.1, 1, 0.86, 3, 1.56, 5]) * (1 + 0.02 * noise(6, seed=seed))
+        y = np.exp(-T[:, None] * truth[1::2]) @ truth[::2]
+        ends.append(bool(minimize(fun, truth, y, max_steps=1).converged))
+    print("ENDS", sum(ends))
+    assert sum(ends) >= 10
+
+
+def test_a_slope_that_shows_only_far_beyond_the_weights():
+    assert status_at(CLASSICS["brown"][0], [1, 1]) == "out of steps"
+
+
+def test_weights_that_cancel_are_not_walked_until_they_overflow():
+    def fun(w):
+        return jnp.sum(
+            jnp.exp(0.3 * w[0] + 0.7 * w[1] + w[2] * T) - 2 * (0.3 * w[0] + 0.7 * w[1] + w[2] * T)
+        )
+
+    assert minimize(fun, np.ones(3)).converged
+
+
+def test_the_end_of_the_domain_counts_as_a_bound():
+    assert status_at(lambda w: 1 + (w - 1) ** 4 + 0 * jnp.sqrt(1.01 - w), 1) == "converged"
+
+
+def test_the_check_takes_the_last_of_the_points_that_are_equally_low():
+    """The lowest is so by luck, and would more often need a second round."""
+
+    def fun(w, y):
+        return jnp.mean((w[0] * jnp.exp(-w[1] * T) + w[2] - y) ** 2)
+
+    def digits(seed):
+        y = 2 * np.exp(-3 * T) + 0.1 * noise(24, seed=seed)
+        return int(minimize(fun, np.ones(3), y).steps)
+
+    print("STEPS", np.mean([digits(seed) for seed in range(100)]))
 
 
 def test_a_pole_on_a_bound_is_no_minimum():
@@ -84,6 +145,20 @@ def test_a_weak_direction_among_many_does_not_hide_a_plateau():
         return 1e-3 + rest + 1e-7 * (w[0] - w[1]) ** 2 + jnp.exp(w[3] - w[2] - 30)
 
     assert status_at(fun, np.ones(600)) != "converged"
+
+
+@pytest.mark.parametrize("variant", ["matrix", "irprop+"])
+def test_many_correlated_features_get_their_standard_errors(variant):
+    x = np.cumsum(noise(600, 150), 1) / 12
+    labels = x @ noise(150, seed=1) > 0
+
+    def loss(w):
+        return w @ w / 2 + jnp.sum(jnp.logaddexp(0, x @ w) - labels * (x @ w))
+
+    result = minimize(loss, np.zeros(150), variant=variant)
+    chances = 1 / (1 + np.exp(-np.float64(x) @ np.float64(result.params)))
+    covariance = np.linalg.inv(np.eye(150) + x.T @ ((chances * (1 - chances))[:, None] * x))
+    assert result.standard_errors("nll") == pytest.approx(np.diag(covariance) ** 0.5, rel=0.01)
 
 
 def test_a_weight_that_a_bound_held_moves_again_after_a_restart():

@@ -72,6 +72,14 @@ def test_what_the_loss_does_not_determine_is_infinite_and_the_rest_stay_right(fl
     assert "does not determine params[1], params[3], params[4]." in result.message
 
 
+def test_a_hessian_that_traces_but_is_wrong_gives_way_to_differences():
+    def loss(w):  # its gradient is right, and JAX takes that for a constant
+        fixed = jax.lax.stop_gradient(w)
+        return 1 + (fixed - 1) ** 2 + 2 * (fixed - 1) * (w - fixed)
+
+    assert minimize(loss, 3.0).standard_errors("nll") == pytest.approx(0.5**0.5, rel=0.01)
+
+
 def test_a_bound_gives_nan_and_the_rest_are_as_if_it_were_fixed():
     result = minimize(squares, np.zeros(3), bounds=(None, [np.inf, 1, np.inf]))
     expected = np.insert(sm.OLS(Y - X[:, 1], X[:, ::2]).fit().bse, 1, np.nan)
