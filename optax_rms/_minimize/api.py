@@ -22,6 +22,7 @@ from optax_rms._minimize.loss import loss_of
 from optax_rms._minimize.result import Result
 from optax_rms._minimize.rules import NEVER, Family, Rule
 from optax_rms._optimizers.bounds import of_each
+from optax_rms._optimizers.kronecker_rprop.state import is_mostly_diagonal
 from optax_rms._optimizers.matrix_rprop import transform as matrix_rprop
 from optax_rms._optimizers.rprop.options import Options, StepSizes, Variant
 from optax_rms._state.api import step_sizes
@@ -73,7 +74,8 @@ def minimize(
       min_step_size: As for `rprop`, but with no floor by default.
       max_step_size: As for `rprop`, but with no ceiling by default.
       variant: `"matrix"`, `"kronecker"`, or a variant of `rprop`. The default is `"matrix"` up to
-        512 parameters and `"kronecker"` above, or `"irprop+"` if you name a storage or a limit.
+        512 parameters and `"kronecker"` above, but `"irprop+"` if most of them are in one-axis
+        arrays of over 512, or if you name a storage or a limit.
       storage: As for `rprop`.
 
     Returns:
@@ -133,10 +135,10 @@ def minimize(
 
 def _family(variant: str | None, limits: dict[str, object], start: Tree) -> Family:
     named = {name: value for name, value in limits.items() if value is not None}
+    if variant is None and not named and optax.tree.size(start) <= DENSE_SIZE:
+        return "matrix"
     if variant is None:
-        return (
-            "rprop" if named else "matrix" if optax.tree.size(start) <= DENSE_SIZE else "kronecker"
-        )
+        return "rprop" if named or is_mostly_diagonal(start) else "kronecker"
     check_choice("variant", variant, ("matrix", "kronecker", *get_args(Variant)))
     if variant in get_args(Variant):
         return "rprop"

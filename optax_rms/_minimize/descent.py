@@ -105,7 +105,7 @@ def _stretch(
         is_over = (
             (quiet_steps >= rule.patience)
             | (steps - last_gain > _IDLE_STEPS + steps // 8)
-            | (age >= jnp.maximum(rule.longest_round, now.first_step))
+            | (age >= jnp.maximum(rule.longest_round(loss.program.params), now.first_step))
             | ~jnp.isfinite(updates).all()
         )
         return now._replace(

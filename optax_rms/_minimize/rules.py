@@ -11,7 +11,7 @@ from optax_rms._base.arguments import STATIC
 from optax_rms._base.types import Transformation, Tree
 from optax_rms._base.vectors import common_dtype, flatten, unflatten
 from optax_rms._minimize.problem import Box, Point, Task
-from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
+from optax_rms._optimizers.kronecker_rprop.state import KroneckerState, is_mostly_diagonal
 from optax_rms._optimizers.matrix_rprop import transform as matrix_rprop
 from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._optimizers.rprop import transform as rprop
@@ -35,10 +35,10 @@ class Rule:
         """How many negligible steps in a row make it worth checking for a minimum."""
         return 2 if self.family == "matrix" else 10
 
-    @property
-    def longest_round(self) -> int:
+    def longest_round(self, like: Tree) -> int:
         """A rule that keeps to the axes crawls along a valley, and needs Newton's step."""
-        return 1000 if self.family == "rprop" else NEVER
+        is_diagonal = self.family == "kronecker" and is_mostly_diagonal(like)
+        return 1000 if is_diagonal or self.family == "rprop" else NEVER
 
     def limit(self, name: str, like: Tree) -> Array:
         size_at = self.options.size_for(name, like)

@@ -74,6 +74,15 @@ def test_a_fit_goes_on_from_its_state(first, then):
     assert fit(-5.0, ended.state, 999).params == pytest.approx(1e3)
 
 
+@pytest.mark.parametrize(
+    ("shape", "kind"), [(512, "MatrixState"), ((27, 19), "KroneckerState"), (513, "ReturningState")]
+)
+@slow
+def test_the_default_rule(shape, kind):
+    result = minimize(lambda w: jnp.sum((w - 1) ** 2), np.zeros(shape))
+    assert result.converged and type(result.state).__name__ == kind
+
+
 def test_a_state_of_other_parameters_is_refused():
     with pytest.raises(AssertionError, match=r"has dtype float32 and shape \(3,\).*\(2,\)"):
         minimize(rosenbrock, jnp.ones(2), state=rprop(0.1).init(jnp.ones(3)))

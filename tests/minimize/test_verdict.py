@@ -241,7 +241,7 @@ TARGETS, STIFFNESS = noise(LARGE), np.logspace(-3, 3, LARGE)
         (lambda a, b: jnp.exp(-a) + b**2, None),
     ],
 )
-@pytest.mark.parametrize("variant", [None, pytest.param("irprop+", marks=slow)])
+@pytest.mark.parametrize("variant", [None, pytest.param("kronecker", marks=slow)])
 def test_above_the_matrix_size(rest, least, variant, float32_first):
     def fun(p):
         return 1 + jnp.sum(STIFFNESS * (p["many"] - TARGETS) ** 2) + rest(*p["two"])

@@ -45,3 +45,9 @@ class KroneckerState(NamedTuple):
     @staticmethod
     def pack(blocks: list[Block]) -> Array:
         return jnp.concatenate([factor.ravel() for block in blocks for factor in block])
+
+
+def is_mostly_diagonal(like: Tree) -> bool:
+    """Whether most parameters are in leaves that get no matrix, such as one long vector."""
+    bare = (block for block in KroneckerState.plan(like) if all(len(x) == 1 for x in block))
+    return 2 * sum(int(np.prod(block)) for block in bare) > size_of(like)
