@@ -49,7 +49,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-examples $(VENV)/has-bench
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
 
 gallery: $(VENV)/has-examples $(VENV)-peers/ready

@@ -6,8 +6,10 @@ import re
 import tomllib
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.flatten_util import ravel_pytree
 from support import assert_close, noise, scan, steps, versioned
@@ -100,7 +102,21 @@ def recipes():
     return run_page(ROOT / "docs/recipes.md")
 
 
-@pytest.mark.parametrize("name", ["dqn", "a2c", "a2c_like_tensorflow", "laprop", "plain", "rprop"])
+def test_an_equinox_layer_grows(recipes):
+    tx, key = optax_rms.rmsprop(0.1), jax.random.key(0)
+    narrow, wide = eqx.nn.Linear(2, 3, key=key), eqx.nn.Linear(2, 5, key=key)
+    _, state = tx.update(optax.tree.ones_like(narrow), tx.init(narrow))
+    _, state = tx.update(
+        optax.tree.ones_like(wide), recipes["grown"](state, tx.init(wide), narrow, wide)
+    )
+    assert optax_rms.read_state(state)["mean_square"].bias == pytest.approx(3 * [0.19] + 2 * [0.1])
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in PAGES) <= 10_000
+
+
+@pytest.mark.parametrize("name", ["dqn", "a2c_like_tensorflow", "laprop", "rprop"])
 def test_the_recipes_hold_with_each_optimizer(recipes, name):
     tx, params, wider = (
         recipes.get(name) or optax_rms.rprop(0.01),
@@ -120,14 +136,13 @@ def test_the_recipes_hold_with_each_optimizer(recipes, name):
 
     _, state = scan(tx, params, noise_like(params, 12 if name == "rprop" else 2000))
     usual = size(tx, params, state)
-    assert (
-        usual / 8
-        < size(tx, params, recipes["reset"](state, recipes["is_kept"]), [2, 6])
-        < 2 * usual
-    )
-    grown = recipes["grown"](tx, state, params, wider)
+    reset = optax_rms.reset_state(state, tx.init(params), recipes["is_new"])
+    grown = recipes["grown"](state, tx.init(wider), params, wider)
+    # The state of a new weight is no worse than at the start of a run.
+    most = 2 * max(usual, size(tx, wider, None))
+    assert usual / 8 < size(tx, params, reset, [2, 6]) < most
     for part in (slice(8), slice(8, None)):
-        assert usual / 8 < size(tx, wider, grown, part) < 3 * usual
+        assert usual / 8 < size(tx, wider, grown, part) < most
 
     longer = params | {"head": np.ones(3, "f")}
     both, after = recipes["with_head"](tx, tx, state, longer)

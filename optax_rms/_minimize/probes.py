@@ -10,6 +10,7 @@ from optax_rms._minimize.model import Model
 from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 
 RISE = 16  # margins: a change of the loss that noise cannot explain
+MOST_NOISE = 1e-4  # as a share of the loss, beyond what its rounding shows
 ACCURACY = 0.01  # of a curvature that is fit for derivatives and standard errors
 
 
@@ -95,16 +96,22 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
         # 1 − cos(w) shows no noise until it changes.
         is_unmoved = (found.first_rises == 0).any(0) & is_near
         ceilings = xp.maximum(old.ceilings, is_unmoved * RISE**2 * expected)
-        margins = xp.maximum(expected, rounding)
-        is_pending = old.is_pending & ~is_curved & (RISE * margins <= ceilings)
-        margins = xp.where(is_pending, margins, old.margins)
+        is_pending = old.is_pending & ~is_curved & (RISE * expected <= ceilings)
+        margins = xp.where(is_pending, expected, old.margins)
         return _Trial(is_pending, old.is_curved | is_curved, margins, ceilings)
 
     rounding = (near.eps * reach(model.directions)) ** 2 * abs(model.curvatures) / 2
-    ceilings = xp.maximum(1e-4 * abs(near.point.value), RISE**3 * rounding)
+    ceilings = xp.maximum(MOST_NOISE * abs(near.point.value), RISE**3 * rounding)
     first = _Trial(firmness > 0, firmness < 0, margin * xp.ones_like(firmness), ceilings)
     end = while_loop(lambda trial: trial.is_pending.any(), attempt, first)
     return end.is_curved, xp.where(end.is_curved, end.margins, margin)
+
+
+class _Comparison(NamedTuple):
+    tries: Array
+    errors: Array  # of the latest, along each direction
+    least: Array
+    is_settled: Array
 
 
 def compare_gradients(
@@ -122,17 +129,17 @@ def compare_gradients(
     signed = xp.sign(near.random(len(is_curved))) * distances
     middle = near.point.weights + near.scale * model.newton_step(near.gradient, is_curved)
     # A longer difference gets above the noise, and a shorter one stays within the quadratic.
-    # Much further out, a wrong Hessian could agree by chance.
     factors = xp.asarray([1, 3, 1 / 4, 10, 1 / 16, 50, 300], signed.dtype)
 
-    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        factor = factors[carry[0]]
+    def attempt(old: _Comparison) -> _Comparison:
+        factor = factors[old.tries]
         found = directions @ near.differences(factor * signed @ directions, middle) / factor
-        errors = distances * abs(found - signed * model.curvatures) / (2 * RISE * margin)
-        return carry[0] + 1, xp.fmin(carry[1], errors.max())
+        errors = distances * (found - signed * model.curvatures) / (2 * RISE * margin)
+        # Two differences that agree are right. A longer one could only match the model by chance.
+        is_settled = xp.fmin(abs(errors).max(), abs(errors - old.errors).max()) <= ACCURACY
+        return _Comparison(old.tries + 1, errors, xp.fmin(old.least, abs(errors).max()), is_settled)
 
-    def goes_on(carry: tuple[Array, Array]) -> Array:
-        return (carry[1] > ACCURACY) & (carry[0] < len(factors))
-
-    count, error = while_loop(goes_on, attempt, (xp.int32(0), xp.full_like(margin, np.inf)))
-    return xp.where(model.is_complete, error, np.inf), factors[count - 1] * distances
+    unknown = xp.full_like(margin, np.inf)
+    first = _Comparison(xp.int32(0), unknown + 0 * signed, unknown, xp.asarray(False))
+    end = while_loop(lambda now: ~now.is_settled & (now.tries < len(factors)), attempt, first)
+    return xp.where(model.is_complete, end.least, np.inf), factors[end.tries - 1] * distances

@@ -10,6 +10,7 @@ from optax_rms._minimize import descent
 from optax_rms._minimize.control import namespace, on_host, select, when, while_loop
 from optax_rms._minimize.descent import Progress, Round
 from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, length
+from optax_rms._minimize.probes import MOST_NOISE
 from optax_rms._minimize.problem import Point, Problem
 from optax_rms._minimize.rules import Rule
 from optax_rms._minimize.status import Mark, first_code
@@ -66,8 +67,10 @@ def fit(
     def one_round(old: _Fit) -> _Fit:
         end = descent.descend(problem, rule, old.round, progress)
         steps, best, last = on_host((end.steps, end.best, end.last))
-        # Rounding can make a loss the best by luck. The last point has the smaller gradient.
-        is_as_good = last.value <= best.value + seen.task.tolerance * abs(best.value)
+        # Noise can make a loss the best by luck, so the last point, with its smaller gradient, is
+        # checked first.
+        is_as_good = last.value <= best.value + MOST_NOISE * abs(best.value)
+        is_as_good &= best.value < old.best.value - old.verdict.margin
         near = Neighbourhood(seen, select(is_as_good, last, best))
         verdict, polished = when(
             descent.is_sound(seen.task, best),

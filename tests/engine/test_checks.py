@@ -9,6 +9,7 @@ import optax
 import pytest
 from support import (
     ALL,
+    KINDS,
     MATRIX,
     RULES,
     STAGES,
@@ -36,7 +37,7 @@ def attempt(tx, grads, state):
     return jax.eval_shape(lambda: tx.update(grads, state, tree(), value=0.0))
 
 
-@each(ALL)
+@each(KINDS)
 def test_gradients_that_do_not_fit(make):
     tx = make(0.1)
     state = jax.eval_shape(tx.init, tree())

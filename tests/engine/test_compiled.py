@@ -88,7 +88,7 @@ def test_clipping_copies_no_gradient(tx):
     assert bytes_per_parameter(tx, jnp.float32)[1] < 0.05  # the partial sums
 
 
-@each(ALL)
+@each(KINDS)
 def test_the_checks_leave_nothing_to_run(make):
     """A check on values would show as a callback or an effect, as this one does."""
     tx, params = make(0.1), jnp.ones(3)

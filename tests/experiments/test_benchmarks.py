@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import cutest
 import nist
 import numpy as np
 import optax
@@ -9,6 +10,7 @@ import pytest
 import scipy.optimize
 import step_time
 from minimisers import MINIMISERS
+from problems import rosenbrock
 from recipes import RECIPES, perceptron
 from support import assert_close, scan, tree
 
@@ -31,6 +33,12 @@ def test_a_section_prints_a_ratio(section, monkeypatch, capsys):
     step_time.measure(section, SimpleNamespace(torch=False, rounds=1, only=""), bandwidth=1e9)
     _, name, _, ratio, *_ = capsys.readouterr().out.splitlines()[-1].split("|")
     assert name.strip() == "Rprop" and float(ratio) > 0
+
+
+def test_a_claim_is_judged_by_what_polishing_gains(x64):
+    problem = SimpleNamespace(y0=[-1.2, 1], args=None, objective=lambda w, _: 1 + rosenbrock(w))
+    rows = cutest.run([problem], cutest.MINIMISERS | {"idle": lambda _, start: (start, True, 1)})
+    assert [found[0][:2] for found in rows.values()] == 3 * [(True, True)] + [(False, True)]
 
 
 MADE_UP = """Model:         Exponential Class

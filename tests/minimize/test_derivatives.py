@@ -91,6 +91,21 @@ def test_a_direction_that_the_loss_ignores_has_no_part_in_them(size):
     assert abs(first).max() < 2
 
 
+def test_weights_that_appear_only_together_share_a_change():
+    t = np.linspace(0, 4, 40)
+
+    def fitted(y):
+        return minimize(
+            lambda w: jnp.sum(((0.3 * w[0] + 0.7 * w[1]) * t - y) ** 2), np.ones(2)
+        ).params
+
+    slopes = np.float64(jax.jacrev(fitted)(2 * t + noise(40)))
+    assert_close([0.3, 0.7] @ slopes, t / (t @ t), atol=1e-6)
+    assert (slopes[:, 1:] > 0).all() and (
+        slopes.T * [0.3, 0.7] <= (t / (t @ t))[:, None] + 1e-6
+    ).all()
+
+
 def test_the_slope_of_a_line_against_years():
     t = np.linspace(2015, 2020, 60)
 

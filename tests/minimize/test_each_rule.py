@@ -70,7 +70,8 @@ def test_a_curvature_that_holds_only_very_near():
 
 
 def test_a_tail_that_is_just_above_the_noise():
-    assert status_at(lambda w: 1 + jnp.exp(-w), 13.2) == "stalled where flat"
+    for start in np.linspace(12.5, 14, 16):
+        assert status_at(lambda w: 1 + jnp.exp(-w), start) != "converged"
 
 
 def test_three_decays_whose_valley_is_bent_in_several_directions():
@@ -82,7 +83,6 @@ def test_three_decays_whose_valley_is_bent_in_several_directions():
         truth = np.array([0.1, 1, 0.86, 3, 1.56, 5]) * (1 + 0.02 * noise(6, seed=seed))
         y = np.exp(-T[:, None] * truth[1::2]) @ truth[::2]
         ends.append(bool(minimize(fun, truth, y, max_steps=1).converged))
-    print("ENDS", sum(ends))
     assert sum(ends) >= 10
 
 
@@ -103,17 +103,12 @@ def test_the_end_of_the_domain_counts_as_a_bound():
     assert status_at(lambda w: 1 + (w - 1) ** 4 + 0 * jnp.sqrt(1.01 - w), 1) == "converged"
 
 
-def test_the_check_takes_the_last_of_the_points_that_are_equally_low():
-    """The lowest is so by luck, and would more often need a second round."""
+def test_a_kink_in_a_curved_loss():
+    assert status_at(lambda w: 1 + w**2 + 0.1 * jnp.abs(w), 0) == "stalled at a kink"
 
-    def fun(w, y):
-        return jnp.mean((w[0] * jnp.exp(-w[1] * T) + w[2] - y) ** 2)
 
-    def digits(seed):
-        y = 2 * np.exp(-3 * T) + 0.1 * noise(24, seed=seed)
-        return int(minimize(fun, np.ones(3), y).steps)
-
-    print("STEPS", np.mean([digits(seed) for seed in range(100)]))
+def test_a_maximum_that_is_far_wider_than_the_start():
+    assert minimize(lambda w: 1 + ((w / 1e5) ** 2 - 1) ** 2, 1.0).value == pytest.approx(1)
 
 
 def test_a_pole_on_a_bound_is_no_minimum():

@@ -10,7 +10,6 @@ from support import assert_close, noise, slow, versioned
 
 from optax_rms import minimize
 
-
 T, DAYS = np.linspace(0, 4, 40), np.arange(100)
 WAVELENGTHS = np.linspace(650, 663, 60)
 

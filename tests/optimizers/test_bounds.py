@@ -56,7 +56,7 @@ def test_weights_stay_within_their_bounds_exactly(variant, dtype, grad_dtype, se
 
 @each_variant
 @each_rprop_storage
-def test_a_pressed_weight_does_not_grow_its_step(variant, storage):
+def test_a_held_weight_does_not_grow_its_step(variant, storage):
     tx = rprop(0.25, eta_plus=2.0, variant=variant, bounds=(0.0, 1.0), storage=storage)
     path, sizes = walk(tx, 0.0, following([-1.0] * 100 + [1.0]), 101)
     assert path[:3].tolist() == [0.25, 0.75, 1] and (path[2:100] == 1).all()

@@ -85,3 +85,11 @@ def test_an_infinite_mask_stays_as_it_is(dtype):
 def test_8_bit_weights_are_refused():
     with pytest.raises(TypeError, match=r"\['w'\] has dtype float8_e4m3fn"):
         compensate_rounding().init({"w": jnp.ones(2, jnp.float8_e4m3fn)})
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_what_was_saved_up_survives_a_bad_update(bad):
+    tx, weight = compensate_rounding(), jnp.ones((), jnp.bfloat16)
+    _, state = tx.update(jnp.float32(1e-3), tx.init(weight), weight)
+    _, after = tx.update(jnp.float32(bad), state, weight)
+    assert jax.tree.leaves(state)[0] != 0 and jax.tree.leaves(after)[0] == jax.tree.leaves(state)[0]

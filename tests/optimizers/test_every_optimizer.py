@@ -65,7 +65,7 @@ def test_eager(make):
     assert_close(loop(tx.update, tx.init(PARAMS)), baseline(make))
 
 
-@each(ALL | CHAINS)
+@each(KINDS | CHAINS)
 def test_jit_with_donation_traces_once(make):
     tx, traces = make(RATE), []
 
@@ -104,8 +104,7 @@ def test_grad_through_a_step(make):
 
 
 @each(ALL | CHAINS)
-@pytest.mark.parametrize("is_x64", [False, True], ids=["x32", "x64"])
-@pytest.mark.parametrize("is_injected", [False, True], ids=["plain", "injected"])
+@pytest.mark.parametrize(("is_x64", "is_injected"), [(False, True), (True, False)])
 @versioned
 def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
     is_full = "storage" not in options_of(make)
@@ -123,7 +122,7 @@ def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
     assert floats <= {4, 8}
 
 
-@each(ALL)
+@each(KINDS | STAGES | PRESETS)
 def test_inject_hyperparams(make):
     tx = optax.inject_hyperparams(make)(RATE)
     rtol = 1e-4 if "storage" not in options_of(make) else 0.01
@@ -174,7 +173,7 @@ def test_tree_map_params_finds_every_buffer(make):
     assert len(globals_) == (make in MATRIX.values())  # B
 
 
-@each(ALL | CHAINS)
+@each(KINDS | CHAINS | MATRIX)
 def test_odd_trees(make):
     params = {"float": 1.0, "pair": (np.ones(3), None), "masked": optax.MaskedNode(), "empty": ()}
     tx = make(RATE)

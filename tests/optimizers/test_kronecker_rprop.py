@@ -27,12 +27,12 @@ def assert_follows_the_formula(grads, settings, tolerance):
 
 
 @pytest.mark.parametrize("settings", [(), (0.3, 0.7, 1.5, 0.2)], ids=str)
-def test_follows_the_formula(each_precision, settings):
-    grads = stream(SHAPES, 25, each_precision)
+def test_follows_the_formula(float32_first, settings):
+    grads = stream(SHAPES, 25, float32_first)
     grads[2][5:9, 1], grads[5][9:12, :, :, 0], grads[4][14] = 0, 0, 0
     for leaf in grads:
         leaf[18] = 0
-    assert_follows_the_formula(grads, settings, 1e-10 if each_precision == "float64" else 1e-3)
+    assert_follows_the_formula(grads, settings, 1e-10 if float32_first == "float64" else 1e-3)
 
 
 def test_an_axis_that_is_too_long_keeps_the_diagonal_of_the_same_update(x64):

@@ -81,7 +81,7 @@ def test_units_do_not_matter(units, loss):
     ],
     ids=["zero", "minimum", "flat", "flat and kinked"],
 )
-def test_the_steps_stay_finite_for_100_000_steps(fun, each_precision):
+def test_the_steps_stay_finite_for_100_000_steps(fun, float32_first):
     path, sizes = walk(matrix_rprop(), jnp.array([1.0, 2.0, 3.0]), descending(fun), 100_000)
     assert np.isfinite(path).all() and np.isfinite(sizes).all() and (sizes > 0).all()
     assert fun(path[-1]) <= fun(path[300]) + 1e-5

@@ -1,5 +1,7 @@
 """Presets against runs recorded from the real frameworks. `tests/peers` runs them live."""
 
+import inspect
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -26,6 +28,32 @@ GRADS = 3 * noise(10, 4)
 
 def clipped_to_norm(grads, norm):
     return grads * np.minimum(1, norm / np.linalg.norm(grads, axis=1, keepdims=True))
+
+
+INERT = {"foreach", "capturable", "differentiable", "use_locking", "name", "max_lr_snapshot"}
+OTHER_VALUES = {"etas": (0.3, 1.7), "step_sizes": (1e-3, 0.011), "storage": "16bit"}
+
+
+@pytest.mark.parametrize("name", presets.__all__)
+def test_no_option_of_a_preset_is_silently_ignored(name):
+    """The recorded runs cannot cover them all."""
+    make = getattr(presets, name)
+    rate, *options = inspect.signature(make).parameters.values()
+    base = {rate.name: 0.01 if "rprop" in name else optax.linear_schedule(0.1, 0.01, 9)}
+    base |= {option.name: 0.5 for option in options if option.name in ("momentum", "weight_decay")}
+
+    def program(**changed):
+        tx = make(**base | changed)
+        traced = jax.make_jaxpr(lambda g: tx.update(g, tx.init(g), g))(GRADS[0])
+        return str(traced), str(traced.consts)
+
+    for option in options:
+        other = not option.default if isinstance(option.default, bool) else 0.3
+        if option.name not in INERT | {"weight_decay_mask"} and option.kind != option.VAR_KEYWORD:
+            with suppress(ValueError, TypeError):  # a refusal is not silent
+                assert (
+                    program(**{option.name: OTHER_VALUES.get(option.name, other)}) != program()
+                ), option
 
 
 def test_legacy_keras_decay_is_of_the_rate_and_zero_epsilon_is_the_default():

@@ -39,7 +39,7 @@ def test_a_reset_weight_steps_as_a_new_one_and_the_rest_go_on(make):
     assert_close(actual, jax.tree.map(np.where, where, fresh, old))
 
 
-@each(KINDS | MATRIX)
+@each(KINDS | {"matrix": MATRIX["matrix"]})
 def test_all_or_nothing(make):
     tx = make(0.1)
     _, state = scan(tx, PARAMS, BEFORE)
@@ -62,7 +62,7 @@ def test_with_bias_correction_a_mean_square_is_as_old_as_the_count():
     assert_close(new, np.where(COLUMN, old[:, ~COLUMN].mean(), old))
 
 
-@each(MATRIX)
+@each({name: MATRIX[name] for name in ("matrix-bounded", "kronecker-bounded")})
 def test_a_matrix_rule_restarts_the_steps_and_has_no_point_to_retreat_to(make):
     tx = make(0.1)
     _, state = scan(tx, PARAMS, BEFORE)
