@@ -1,7 +1,7 @@
 """Kronecker Rprop beside tuned peers on full-batch networks, in gradients and in seconds to a loss.
 
 Each peer's rate is the best of three on the first seed, with a cosine decay over the run. Our rule
-has its defaults. A run's loss is the least that it has seen, and the tables give medians over seeds.
+has its defaults. A run's loss is the least that it has seen, and each figure is a median of seeds.
 """
 
 import argparse
@@ -136,7 +136,7 @@ def gradients_to(loss, run):
 
 def race(problems, trainers, seeds, steps):
     print(
-        f"Each cell has the loss after {steps:,} gradients, the rate, and a step's time over Adam's."
+        f"A cell has the loss after {steps:,} gradients, the rate, and a step's time over Adam's."
     )
     print("Then come how many times fewer gradients, and seconds, we need to reach that loss.\n")
     print(f"| Problem, weights | {' | '.join(trainers)} |\n|---{'|--:' * len(trainers)}|")

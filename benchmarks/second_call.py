@@ -1,4 +1,4 @@
-"""Plain calls of `minimize` beside others: the first, which compiles, and later ones on new data."""
+"""Plain calls of `minimize` beside others: the first, which compiles, and later ones."""
 
 import sys
 import time
@@ -78,6 +78,4 @@ if __name__ == "__main__":
         )
     gradient = seconds(jax.jit(jax.grad(long_loss)), TASK.start)
     fit = seconds(optax_rms.minimize, long_loss, TASK.start)
-    print(
-        f"\nA long loss: {gradient:.1f} s for its first gradient, and {fit:.1f} s for a first fit."
-    )
+    print(f"\nA long loss: {gradient:.1f} s for a first gradient, and {fit:.1f} s for a fit.")

@@ -38,9 +38,8 @@ def seconds_per_step(tx, params, steps):
 def matrix():
     print("| Parameters | Matrix Rprop's step, ms |\n|--:|--:|")
     for size in (300, 1000, 3000):
-        print(
-            f"| {size:,} | {1e3 * seconds_per_step(optax_rms.matrix_rprop(), jnp.ones(size), 30):.2f} |"
-        )
+        seconds = seconds_per_step(optax_rms.matrix_rprop(), jnp.ones(size), 30)
+        print(f"| {size:,} | {1e3 * seconds:.2f} |")
 
 
 def kronecker():
@@ -87,9 +86,7 @@ def fits_of(size):
 
 def fits():
     variants = ["matrix", "kronecker", "irprop+"]
-    print(
-        "Each cell has the seconds of a second call of up to 3,000 steps, the steps, and the status.\n"
-    )
+    print("A cell has the seconds of a second call of up to 3,000 steps, the steps and the end.\n")
     print(f"| Fit, parameters | {' | '.join(variants)} |\n|---|--:|--:|--:|")
     for size in (128, 512, 1024):
         for name, arguments in fits_of(size).items():

@@ -184,8 +184,8 @@ def _checked(name: str, tree: Tree, like: Tree) -> dict[PlainKeyPath, Array]:
         if np.shape(leaf) != wanted[key_path].shape:
             raise ValueError(
                 f"The {label} has shape {np.shape(leaf)}, but must have "
-                f"{wanted[key_path].shape}. To change a parameter's shape, write into the state of a "
-                "new init."
+                f"{wanted[key_path].shape}. To change a parameter's shape, write into the state "
+                "of a new init."
             )
         if np.iscomplexobj(leaf) and wanted[key_path].dtype.kind != "c":
             raise TypeError(f"The {label} is complex, but must be real.")

@@ -165,7 +165,7 @@ def _mixed(old: Tree, new: Tree, masks: _Masks, is_ours: bool) -> Tree:
         return old
 
     codes = jax.tree.map_with_path(leaf, codes_of(old), codes_of(new))
-    return old._make([codes, *old[1:]]) if isinstance(old, WRAPPERS) else codes
+    return old._make([codes, *old[1:]]) if type(old) in WRAPPERS else codes
 
 
 def _keeping_their_age(before: Stage, after: Stage, like: Tree, masks: Tree) -> Tree:

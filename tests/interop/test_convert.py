@@ -265,7 +265,7 @@ def test_what_has_no_place_is_dropped_on_request(old, new):
 
 
 def test_dropping_is_no_leave_to_invent():
-    with pytest.raises(ValueError, match='nothing for .*missing="init"'):
+    with pytest.raises(ValueError, match=r'nothing for .*missing="init"'):
         moved(rmsprop(0.1), rprop(0.1), extra="drop")
 
 
@@ -282,7 +282,7 @@ def test_the_call_that_an_error_gives_keeps_the_momentum(wrap):
 
 
 def test_tiny_settings_that_differ_are_told_apart():
-    with pytest.raises(ValueError, match="eps is .* in state, but .* in like"):
+    with pytest.raises(ValueError, match=r"eps is .* in state, but .* in like"):
         moved(inject(rmsprop)(0.1, eps=1e-8), inject(rmsprop)(0.1, eps=1e-10))
 
 

@@ -102,7 +102,7 @@ def test_weights_that_appear_only_together_share_a_change():
     slopes = np.float64(jax.jacrev(fitted)(2 * t + noise(40)))
     assert_close([0.3, 0.7] @ slopes, t / (t @ t), atol=1e-6)
     assert (slopes[:, 1:] > 0).all() and (
-        slopes.T * [0.3, 0.7] <= (t / (t @ t))[:, None] + 1e-6
+        (t / (t @ t))[:, None] + 1e-6 >= slopes.T * [0.3, 0.7]
     ).all()
 
 

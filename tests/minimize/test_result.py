@@ -141,7 +141,7 @@ def test_with_no_whole_hessian_the_error_says_how_to_get_one():
     def fit(**options):
         return minimize(lambda w: 2 * jnp.sum((w - 1) ** 2), np.zeros(513), **options)
 
-    with pytest.raises(ValueError, match='whole Hessian.*variant="matrix"'):
+    with pytest.raises(ValueError, match=r'whole Hessian.*variant="matrix"'):
         fit().standard_errors("nll")
     assert_close(fit(variant="matrix").standard_errors("nll"), 0.5, rtol=1e-4)
 

@@ -54,7 +54,7 @@ def test_a_retreat_shrinks_every_step_by_eta_minus_and_a_bad_gradient_changes_no
         moves, state = scan(tx, tree(), tree(3, seed=2))
         params = jax.tree.map(lambda w, u: w + u.sum(0), tree(), moves)
         updates, after = tx.update(bad, state, params)
-        back = jax.tree.map(lambda u: -0.7 * u[-1] if retreat else np.nan * u[-1], moves)
+        back = {name: (-0.7 if retreat else np.nan) * u[-1] for name, u in moves.items()}
         assert_close(updates, back, atol=1e-6)
         assert_close(step_sizes(after), optax.tree.scale(0.3**retreat, step_sizes(state)))
         chex.assert_trees_all_equal(after.last_gradients, state.last_gradients)

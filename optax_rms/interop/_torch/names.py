@@ -66,8 +66,8 @@ def _shape(tensor: Any) -> tuple[int, ...] | None:
     return None if tensor is None else tuple(np.shape(tensor))
 
 
-def slot_names(saved: Saved, model: Model) -> list[str]:
-    """The name of each slot: by identity, its saved name, its value, or an order that is known."""
+def parameter_names(saved: Saved, model: Model) -> list[str]:
+    """Each one's name: by identity, its saved name, its value, or an order that is known."""
     parameters = saved.parameters
     found = _by_identity(parameters, model) or _by_saved_name(parameters, model)
     if not found:
@@ -192,7 +192,7 @@ def _by_shape(
 
 
 def trainable(parameters: Mapping[str, Parameter], tensors: Sequence[Any]) -> list[bool]:
-    """Whether each slot will be stepped. Where no tensor shows it, those with state will be."""
+    """Whether each will be stepped. Where no tensor shows it, those with state will be."""
     is_shown = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
     flags = []
     for (name, parameter), tensor in zip(parameters.items(), tensors, strict=True):

@@ -87,7 +87,7 @@ def from_torch(
         rules.check_no_hooks(saved.optimizer)
 
     model = naming.model_of(saved.weights if names is None else names)
-    parameters = dict(zip(naming.slot_names(saved, model), saved.parameters, strict=True))
+    parameters = dict(zip(naming.parameter_names(saved, model), saved.parameters, strict=True))
     tensors = [
         model.tensors.get(name) if s.tensor is None else s.tensor for name, s in parameters.items()
     ]

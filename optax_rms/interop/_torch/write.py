@@ -42,7 +42,7 @@ def to_torch(state: Tree, to_params: ToParams, optimizer: Any, *, names: Any = N
     if saved.optimizer is None:
         raise TypeError("optimizer must be the live optimizer, and not its state_dict().")
     rule, model = rules.rule_of(saved), naming.model_of(names)
-    parameters = dict(zip(naming.slot_names(saved, model), saved.parameters, strict=True))
+    parameters = dict(zip(naming.parameter_names(saved, model), saved.parameters, strict=True))
     tensors = [parameter.tensor for parameter in saved.parameters]
     is_trained = naming.trainable(
         {n: s._replace(state={"step": 0}) for n, s in parameters.items()}, tensors
