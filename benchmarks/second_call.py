@@ -78,4 +78,4 @@ if __name__ == "__main__":
         )
     gradient = seconds(jax.jit(jax.grad(long_loss)), TASK.start)
     fit = seconds(optax_rms.minimize, long_loss, TASK.start)
-    print(f"\nA long loss: {gradient:.1f} s for a first gradient, and {fit:.1f} s for a fit.")
+    print(f"\nA long loss takes {gradient:.1f} s for a gradient, and {fit:.1f} s for a fit.")

@@ -57,8 +57,9 @@ def climb(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) ->
     nearest = xp.where(walk.has_risen, walk.distance, np.inf).min(0)
     is_enclosed = walk.has_risen.any(0) & (walk.distance <= xp.minimum(furthest, 1)).all(0)
     is_straight = (walk.has_risen & (walk.rise < 6 * walk.rise_before)).any(0)
+    is_enclosed &= ~(walk.has_risen & walk.is_bent).any(0)
     is_at_kink = is_enclosed & is_straight
-    is_minimum = is_enclosed & (furthest <= 4 * nearest) & ~(walk.has_risen & walk.is_bent).any(0)
+    is_minimum = is_enclosed & (furthest <= 4 * nearest)
     is_unused = directions.any(1) & ~walk.has_risen.any(0) & ~walk.has_fallen.any()
     is_flat = walk.has_risen.any(0) & ~is_minimum & ~is_at_kink
     promised = abs(directions @ near.gradient) * nearest
@@ -84,7 +85,7 @@ def _walk(
     room = near.room(sides)
     # Rounding grows with the weights, and so the margin does, once their terms outgrow the loss.
     terms, root = length(model.roots * directions), xp.sqrt(abs(near.point.value))
-    growth = terms * inverse(length(model.roots * near.point.weights / near.scale) + root)
+    growth = terms * inverse(model.terms(near) + root)
     far = 8 * (length(model.roots) + root) / terms
     # The first rung must not step over a fall that the slope shows, nor the last stop short of it.
     fall = RISE * margin * inverse(abs(directions @ near.gradient))

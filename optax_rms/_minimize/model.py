@@ -35,6 +35,10 @@ class Model(NamedTuple):
         ratios = xp.sqrt(abs(self.curvatures)) / length(self.roots * self.directions)
         return xp.where((self.curvatures > 0) & (ratios > 30 * near.eps), ratios, 0)
 
+    def terms(self, near: Neighbourhood) -> Array:
+        """‖D·w‖, the root of what the weights would add to the loss if none of them cancelled."""
+        return length(self.roots * near.point.weights / near.scale)
+
     def newton_step(self, gradients: Array, along: Array) -> Array:
         """The step that cancels each gradient along the chosen directions."""
         return (

@@ -7,7 +7,7 @@ from jax import Array
 
 from optax_rms._minimize.control import while_loop
 from optax_rms._minimize.model import Model
-from optax_rms._minimize.neighbourhood import Neighbourhood, reach
+from optax_rms._minimize.neighbourhood import Neighbourhood, length, reach
 
 RISE = 16  # margins: a change of the loss that noise cannot explain
 MOST_NOISE = 1e-4  # as a share of the loss, beyond what its rounding shows
@@ -78,7 +78,6 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
     If it does so only further out, the loss is noisier than it seemed, as an adaptive solver's is.
     """
     xp, firmness = near.xp, model.firmness(near)
-    is_firmer = firmness > firmness[:, None]
 
     def attempt(old: _Trial) -> _Trial:
         expected = RISE * old.margins
@@ -87,6 +86,10 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
         moves = distances[:, None] * xp.stack([model.directions, -model.directions])
         is_wanted = xp.stack(2 * [old.is_pending])
         tilts = moves @ near.gradient  # what the slope adds to one side and takes from the other
+        # A move that changes the terms of the loss by some share spoils the model along any
+        # direction that is less firm than that.
+        share = xp.fmin(length(model.roots * moves[0]) / model.terms(near), 0.1)
+        is_firmer = firmness > xp.maximum(firmness, share)[:, None]
         found = profile(near, model, moves, is_wanted, is_firmer, tilts + 2 * expected)
         rises = found.rises - tilts
         # The wall of a bent valley must not stand in for the rise of its floor.
@@ -97,7 +100,9 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
         is_unmoved = (found.first_rises == 0).any(0) & is_near
         ceilings = xp.maximum(old.ceilings, is_unmoved * RISE**2 * expected)
         is_pending = old.is_pending & ~is_curved & (RISE * expected <= ceilings)
-        margins = xp.where(is_pending, expected, old.margins)
+        # Where the loss is shallower than the model, Newton's step gains more than it predicts.
+        shares = xp.where(is_curved, xp.fmax(xp.minimum(rises.mean(0) / expected, 1), 1 / 4), 1)
+        margins = xp.where(is_pending, expected, shares * old.margins)
         return _Trial(is_pending, old.is_curved | is_curved, margins, ceilings)
 
     rounding = (near.eps * reach(model.directions)) ** 2 * abs(model.curvatures) / 2

@@ -83,7 +83,7 @@ def test_three_decays_whose_valley_is_bent_in_several_directions():
         truth = np.array([0.1, 1, 0.86, 3, 1.56, 5]) * (1 + 0.02 * noise(6, seed=seed))
         y = np.exp(-T[:, None] * truth[1::2]) @ truth[::2]
         ends.append(bool(minimize(fun, truth, y, max_steps=1).converged))
-    assert sum(ends) >= 10
+    assert sum(ends) >= 15
 
 
 def test_a_slope_that_shows_only_far_beyond_the_weights():

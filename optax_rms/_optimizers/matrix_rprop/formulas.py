@@ -20,6 +20,7 @@ class _Shared(NamedTuple):
     gains: tuple[Array, Array]  # η⁺ − 1 and η⁻ − 1
     log_gamma: Array
     retreat: Array
+    stops_drift: bool
 
 
 def first_step_sizes(weights: Array) -> Array:
@@ -29,7 +30,13 @@ def first_step_sizes(weights: Array) -> Array:
 
 
 def step(
-    blocks: list[Block], g: Array, last_g: Array, eta_minus: Array, eta_plus: Array, retreat: Array
+    blocks: list[Block],
+    g: Array,
+    last_g: Array,
+    eta_minus: Array,
+    eta_plus: Array,
+    retreat: Array,
+    stops_drift: bool,
 ) -> tuple[list[Block], Array]:
     """B, lengthened along what held and shortened along what flipped, and its move.
 
@@ -43,7 +50,9 @@ def step(
     # Whatever the bracket shrinks beyond a half, γ gives back while the direction holds.
     shrink = at_least(eta_minus, 0.5)
     log_gamma = jnp.log(jnp.where(c > 0, eta_plus + shrink - eta_minus, shrink)) * jnp.abs(c) / 2
-    shared = _Shared((adapts * (eta_plus - 1), adapts * (eta_minus - 1)), log_gamma, retreat)
+    shared = _Shared(
+        (adapts * (eta_plus - 1), adapts * (eta_minus - 1)), log_gamma, retreat, stops_drift
+    )
     parts = (split(blocks, x) for x in (g, held, flipped))
     stepped = for_each(partial(_step_block, shared), blocks, *parts)
     blocks, squares, moves = map(list, zip(*stepped, strict=True))
@@ -82,7 +91,7 @@ def _step_block(
     terms = [(grow * share * held, held), (shrink * share * flipped, flipped)]
     adapt = _adapt_in_one_pass if _is_one_matrix(block) else _adapt
     gamma = jnp.exp(shared.log_gamma / len(block))
-    block, direction, move = adapt(block, terms, gamma, shared.retreat, g, held + flipped)
+    block, direction, move = adapt(block, terms, gamma, shared, g, held + flipped)
     return block, jnp.square(direction).sum(), move.ravel()
 
 
@@ -99,7 +108,7 @@ def _scales(g: Array, gamma: Array, rest: Array | int, sizes: Array) -> tuple[Ar
 
 
 def _adapt(
-    block: Block, terms: Terms, gamma: Array, retreat: Array, g: Array, u: Array
+    block: Block, terms: Terms, gamma: Array, shared: _Shared, g: Array, u: Array
 ) -> tuple[Block, Array, Array]:
     """γ·L·bracket for each factor L, the new direction, and the new block times that."""
     brackets, new = [], []
@@ -111,7 +120,7 @@ def _adapt(
             brackets.append(jnp.eye(len(factor), dtype=g.dtype) + product(weighted, parts.T))
         rows, adapted = unfold(factor, 0), _times([factor], unfold(brackets[-1], 0))
         adapts, scales = _scales(
-            unfold(g, axis), gamma, 1 if axis else retreat, largest(rows)[:, 0]
+            unfold(g, axis), gamma, 1 if axis else shared.retreat, largest(rows)[:, 0]
         )
         new.append(
             (scales[:, None] * jnp.where(adapts[:, None], adapted, rows)).reshape(factor.shape)
@@ -121,7 +130,7 @@ def _adapt(
 
 
 def _adapt_in_one_pass(
-    block: Block, terms: Terms, gamma: Array, retreat: Array, g: Array, u: Array
+    block: Block, terms: Terms, gamma: Array, shared: _Shared, g: Array, u: Array
 ) -> tuple[Block, Array, Array]:
     """The same without forming the bracket, which differs from I in only two directions."""
     (matrix,), (weighted, parts) = block, zip(*terms, strict=True)
@@ -134,8 +143,8 @@ def _adapt_in_one_pass(
     # where the terms of Bᵀg cancel to half of their digits, B is only halved along that direction.
     overlaps = [(part * direction).sum() for part in parts]
     least = jnp.finfo(u.dtype).eps ** 0.5 * (abs(g) * sizes).sum() * root((direction**2).sum())
-    is_rounding = abs((g * move).sum()) < least
-    adapts, scales = _scales(g[:, None], jnp.where(is_rounding, 1, gamma), retreat, sizes)
+    is_rounding = abs((g * move).sum()) < least if shared.stops_drift else False
+    adapts, scales = _scales(g[:, None], jnp.where(is_rounding, 1, gamma), shared.retreat, sizes)
     halving = -0.5 * inverse(overlaps[0] + overlaps[1]) * move
     for change, part, overlap in zip(changes, parts, overlaps, strict=True):
         change = jnp.where(adapts, jnp.where(is_rounding, halving, change), 0)

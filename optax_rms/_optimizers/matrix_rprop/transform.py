@@ -40,6 +40,8 @@ class Options:
     bounds: Bounds | None = None
     retreat: bool = field(default=False, metadata=STATIC)
     max_step_size: Tree = None
+    # `minimize` stops when the loss does, so it can follow slopes that may be only rounding.
+    stops_drift: bool = field(default=True, metadata=STATIC)
 
     def check(self) -> None:
         """Raises for what is wrong whatever the parameters are."""
@@ -172,7 +174,9 @@ def _update(
         clamp_setting(options.eta_plus, dtype, 1),
         unpack(state.plan(like), old_steps),
     )
-    blocks, move = formulas.step(blocks, g, last_g, eta_minus, eta_plus, shrink)
+    blocks, move = formulas.step(
+        blocks, g, last_g, eta_minus, eta_plus, shrink, options.stops_drift
+    )
 
     def update(path: KeyPath, grad: Array, move: Array) -> Array:
         if options.retreat:
