@@ -38,7 +38,7 @@ def seconds_per_step(tx, params, steps):
 def matrix():
     print("| Parameters | Matrix Rprop's step, ms |\n|--:|--:|")
     for size in (300, 1000, 3000):
-        seconds = seconds_per_step(optax_rms.matrix_rprop(), jnp.ones(size), 30)
+        seconds = seconds_per_step(optax_rms.matrix_rprop(), jnp.ones(size), 60_000 // size)
         print(f"| {size:,} | {1e3 * seconds:.2f} |")
 
 

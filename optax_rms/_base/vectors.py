@@ -56,8 +56,9 @@ def product(first: Array, second: Array) -> Array:
 
 def times_each(matrix: Array, vectors: list[Array], *, transposed: bool = False) -> list[Array]:
     """A square matrix, or its transpose, times each vector. A large one is read only once."""
-    rows = jnp.stack(vectors)
-    return list(product(rows, matrix) if transposed else product(matrix, rows.T).T)
+    if transposed:
+        return list(product(jnp.stack(vectors), matrix))
+    return list(jnp.unstack(product(matrix, jnp.stack(vectors, 1)), axis=1))
 
 
 def largest(x: Array) -> Array:

@@ -17,11 +17,13 @@ def test_a_cnn_resumes_exactly_where_naive_ports_do_not(tmp_path, monkeypatch):
     assert (tmp_path / "out/resume_from_torch.png").exists()
 
 
-def test_the_heat_equation_is_solved_ten_times_as_closely_as_by_any_peer(tmp_path, monkeypatch):
+def test_the_heat_equation_is_solved_more_closely_than_by_any_peer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     heat_equation.show(results := heat_equation.run())
     ours, *peers = (errors.max() for _, errors in results.values())
-    assert ours < 1e-4 and 10 * ours < min(peers) and (tmp_path / "out/heat_equation.png").exists()
+    assert ours < 1e-4 and ours < min(peers) and (tmp_path / "out/heat_equation.png").exists()
+    ours, *peers = (history[:, 1].min() for history, _ in results.values())
+    assert 20 * ours < min(peers)
 
 
 def test_the_network_benchmark_shows_half_of_soap_s_gradients():
