@@ -73,9 +73,8 @@ if __name__ == "__main__":
             laters[name] += [seconds(fit, y) for y in ys[1:]]
     print("| One fit | First call, ms | Later calls, ms |\n|---|--:|--:|")
     for name in CONTESTANTS:
-        print(
-            f"| {name} | {1e3 * np.median(firsts[name]):.0f} | {1e3 * np.median(laters[name]):.1f} |"
-        )
+        first, later = (1e3 * np.median(times[name]) for times in (firsts, laters))
+        print(f"| {name} | {first:.0f} | {later:.1f} |")
     gradient = seconds(jax.jit(jax.grad(long_loss)), TASK.start)
     fit = seconds(optax_rms.minimize, long_loss, TASK.start)
     print(f"\nA long loss takes {gradient:.1f} s for a gradient, and {fit:.1f} s for a fit.")
