@@ -58,8 +58,10 @@ def tangents(
         in_data, in_weights = jax.grad(value, (0, 1))([data[i] for i in data_dots], weights)
         return in_data + [jnp.where(near.is_free, 0, in_weights)] * (box_dots is not None)
 
-    def change(data: list[Array], weights: Array) -> Array:
-        pairs = zip(slopes(data, weights), [*data_dots.values(), held_dots], strict=False)
+    dots = [*data_dots.values(), held_dots]
+
+    def change(data: list[Array], weights: Array, dots: list[Array] = dots) -> Array:
+        pairs = zip(slopes(data, weights), dots, strict=False)
         return jnp.asarray(sum((slope * dot).sum().real for slope, dot in pairs), weights.dtype)
 
     def exactly() -> Array:
@@ -80,13 +82,17 @@ def tangents(
             return jnp.nan * change(still_data, fixed.inner) * near.scale
         lengths = is_curved * distances
         ends, spans = near.straddling(lengths[:, None] * model.directions, fixed.inner)
-        # Without the checkpoint, reverse mode would keep a copy of the data for each direction.
-        changes = lax.map(
-            jax.checkpoint(partial(change, still_data)), ends.reshape(-1, moving.size)
-        )
+
+        def at_ends(dots: list[Array]) -> Array:
+            # Without the checkpoint, reverse mode would keep a copy of the data for each direction.
+            at = jax.checkpoint(lambda weights, dots: change(still_data, weights, dots))
+            return lax.map(lambda weights: at(weights, dots), ends.reshape(-1, moving.size))
+
+        # This equals at_ends(dots), but JAX 0.8 can transpose only a loop that it knows is linear.
+        changes = jax.jvp(at_ends, ([jnp.zeros(x.shape, x.dtype) for x in dots],), (dots,))[1]
         pushes = jnp.subtract(*changes.reshape(2, -1)) * inverse(lengths * spans[:, 0])
-        dots = -(pushes * inverse(is_curved * model.curvatures)) @ model.directions
-        return dots * one_with_no_slope(outcome.value)
+        moves = -(pushes * inverse(is_curved * model.curvatures)) @ model.directions
+        return moves * one_with_no_slope(outcome.value)
 
     def can_be_trusted() -> Array:
         """The check has confirmed the Hessian, but not yet the mixed second derivatives."""

@@ -60,8 +60,10 @@ def climb(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) ->
     is_enclosed &= ~(walk.has_risen & walk.is_bent).any(0)
     is_at_kink = is_enclosed & is_straight
     is_minimum = is_enclosed & (furthest <= 4 * nearest)
-    is_unused = directions.any(1) & ~walk.has_risen.any(0) & ~walk.has_fallen.any()
-    is_flat = walk.has_risen.any(0) & ~is_minimum & ~is_at_kink
+    # A rung that left the loss's domain may have stepped over a rise.
+    has_changed = (walk.has_risen | xp.isnan(walk.rise)).any(0)
+    is_unused = directions.any(1) & ~has_changed & ~walk.has_fallen.any()
+    is_flat = has_changed & ~is_minimum & ~is_at_kink
     promised = abs(directions @ near.gradient) * nearest
     is_misled = walk.has_risen.any(0) & (
         promised > 4 * xp.where(walk.has_risen, walk.rise, 0).max(0)

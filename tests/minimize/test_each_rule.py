@@ -111,6 +111,10 @@ def test_a_maximum_that_is_far_wider_than_the_start():
     assert minimize(lambda w: 1 + ((w / 1e5) ** 2 - 1) ** 2, 1.0).value == pytest.approx(1)
 
 
+def test_a_plateau_that_ends_just_before_the_domain_does():
+    assert status_at(lambda w: 1 + jnp.exp(-jnp.sqrt(w)), 700) == "stalled where flat"
+
+
 def test_a_pole_on_a_bound_is_no_minimum():
     assert minimize(jnp.log, 0.5, bounds=(0, 1)).status == "unbounded"
     assert not minimize(lambda w: jnp.where(w > 0, jnp.log(w), 0), 0.5, bounds=(0, 1)).converged

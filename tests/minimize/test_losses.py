@@ -108,7 +108,9 @@ def test_debug_nans_does_not_mind_the_check():
 
 
 SLOW_FIT = """
-import sys, jax, jax.numpy as jnp, optax_rms
+import signal, sys, jax, jax.numpy as jnp, optax_rms
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background has none
 
 def loss(w):
     x = jax.lax.fori_loop(0, 1000, lambda _, x: jnp.sin(x) + w.mean(), jnp.ones(5000))

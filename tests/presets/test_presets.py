@@ -31,6 +31,8 @@ def clipped_to_norm(grads, norm):
 
 
 INERT = {"foreach", "capturable", "differentiable", "use_locking", "name", "max_lr_snapshot"}
+INERT |= {"ema_momentum", "ema_overwrite_frequency", "corrected_weight_decay"}  # each on its own
+INERT |= {"jit_compile", "is_legacy_optimizer"}
 OTHER_VALUES = {"etas": (0.3, 1.7), "step_sizes": (1e-3, 0.011), "storage": "16bit"}
 
 
