@@ -99,9 +99,10 @@ def chosen_precision() -> str | None:
     return jax.config.values["jax_default_matmul_precision"]
 
 
-def snapshot(array: Array) -> Array:
+def snapshot(array: Any) -> Any:
     """JAX may read a NumPy array in place, after the call has returned and it has been refilled."""
-    return array.copy() if isinstance(array, np.ndarray) else array
+    is_on_host = hasattr(array, "__array__") and not isinstance(array, Array) and np.ndim(array)
+    return np.array(array) if is_on_host else array
 
 
 def can_run(function: Callable[..., Tree], *arguments: Tree) -> bool:

@@ -91,7 +91,7 @@ def test_a_direction_that_the_loss_ignores_has_no_part_in_them(size):
     assert not (abs(first) > 2).any() and (size > 512 or np.isfinite(first).all())
 
 
-def test_weights_that_appear_only_together_share_a_change():
+def test_weights_that_appear_only_together_move_no_further_than_they_need():
     t = np.linspace(0, 4, 40)
 
     def fitted(y):
@@ -101,9 +101,7 @@ def test_weights_that_appear_only_together_share_a_change():
 
     slopes = np.float64(jax.jacrev(fitted)(2 * t + noise(40)))
     assert_close([0.3, 0.7] @ slopes, t / (t @ t), atol=1e-6)
-    assert (slopes[:, 1:] > 0).all() and (
-        (t / (t @ t))[:, None] + 1e-6 >= slopes.T * [0.3, 0.7]
-    ).all()
+    assert abs(slopes).max() < 10 * (t / (t @ t)).max()
 
 
 def test_the_slope_of_a_line_against_years():

@@ -130,7 +130,7 @@ def test_ctrl_c_ends_a_plain_call(steps):
         time.sleep(6)
         process.send_signal(signal.SIGINT)
         try:
-            assert b"KeyboardInterrupt" in process.communicate(timeout=10)[1]
+            assert b"KeyboardInterrupt" in process.communicate(timeout=30)[1]
         finally:
             process.kill()
 

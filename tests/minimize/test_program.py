@@ -84,7 +84,7 @@ def test_a_rule_that_reads_a_changed_variable():
 
 def test_the_cache_keeps_no_data():
     data = jnp.arange(3.0)
-    minimize(lambda w, y: jnp.sum((w - y) ** 2), jnp.ones(3), data)
+    minimize(lambda w, y: jnp.sum((w - y) ** 2), jnp.ones(3), data).params.block_until_ready()
     data = weakref.ref(data)
     gc.collect()
     assert data() is None
