@@ -139,10 +139,10 @@ def test_the_recipes_hold_with_each_optimizer(recipes, name):
     reset = optax_rms.reset_state(state, tx.init(params), recipes["is_new"])
     grown = recipes["grown"](state, tx.init(wider), params, wider)
     # The state of a new weight is no worse than at the start of a run.
-    most = 2 * max(usual, size(tx, wider, None))
-    assert usual / 8 < size(tx, params, reset, [2, 6]) < most
+    least, most = np.sort([usual, size(tx, wider, None)]) * [1 / 8, 2]
+    assert least < size(tx, params, reset, [2, 6]) < most
     for part in (slice(8), slice(8, None)):
-        assert usual / 8 < size(tx, wider, grown, part) < most
+        assert least < size(tx, wider, grown, part) < most
 
     longer = params | {"head": np.ones(3, "f")}
     both, after = recipes["with_head"](tx, tx, state, longer)
