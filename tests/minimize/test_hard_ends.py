@@ -122,9 +122,8 @@ def test_a_softmax_with_free_intercepts(pixels, float32_first):
 
     slope, result = jax.grad(fit, has_aux=True)(1.0)
     assert result.converged
-    assert slope == pytest.approx(
-        (fit(jnp.array(1.05))[0] - fit(jnp.array(0.95))[0]) / 0.1, rel=0.01
-    )
+    above, below = (float(fit(jnp.array(penalty))[0]) for penalty in (1.05, 0.95))
+    assert float(slope) == pytest.approx((above - below) / 0.1, rel=0.01)
 
 
 @pytest.mark.parametrize("idle", [lambda w: 0, lambda w: 0 * w], ids=["unread", "times zero"])
