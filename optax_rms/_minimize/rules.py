@@ -58,7 +58,9 @@ class Rule:
             ceiling = None if self.family == "matrix" else jnp.inf
             etas = sizes.eta_minus, sizes.eta_plus
             return matrix_rprop.build(
-                matrix_rprop.Options(kind, None, *etas, bounds, True, ceiling, stops_drift=False)
+                matrix_rprop.Options(
+                    kind, None, *etas, bounds, True, ceiling, self.family != "matrix"
+                )
             )
         least, most = self.limit("min_step_size", like), self.limit("max_step_size", like)
         first = jnp.clip(1.0, least, most)

@@ -90,7 +90,7 @@ def _tested_model(near: Neighbourhood, is_dense: bool, margin: Array, slack: Arr
         if is_dense:
             model = by_eigenvectors(near, is_exact)
         else:
-            model = by_conjugate_gradients(near, is_exact, margin + slack)
+            model = by_conjugate_gradients(near, is_exact, probes.RISE**2 * margin + slack)
         is_curved, margins = probes.find_curved(near, model, margin)
         error, distances = probes.compare_gradients(near, model, is_curved, margins.max())
         return Tested(model, xp.asarray(is_exact), is_curved, margins, error, distances)

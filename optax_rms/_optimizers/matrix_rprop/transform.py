@@ -40,7 +40,7 @@ class Options:
     bounds: Bounds | None = None
     retreat: bool = field(default=False, metadata=STATIC)
     max_step_size: Tree = None
-    # `minimize` stops when the loss does, so it can follow slopes that may be only rounding.
+    # On a small fit, `minimize` gains more from slight slopes than it loses to rounding.
     stops_drift: bool = field(default=True, metadata=STATIC)
 
     def check(self) -> None:
