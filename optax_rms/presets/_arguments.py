@@ -9,8 +9,6 @@ import numpy as np
 from optax_rms._base.arguments import NON_NEGATIVE, Range, check_number, check_rate, is_off
 from optax_rms._base.types import Rate, Scalar
 
-SHARE = Range("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
-
 
 def plain(value: Any) -> Any:
     """A PyTorch tensor or a Keras variable as the number that it holds; anything else as it is."""

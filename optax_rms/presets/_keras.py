@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from optax_rms._base.arguments import LIMIT, Range, is_off
+from optax_rms._base.arguments import LIMIT, SHARE, Range, is_off
 from optax_rms._base.types import Scalar, Transformation, Tree
 from optax_rms._optimizers.clipping import Limits
 from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
-from optax_rms.presets._arguments import SHARE, number, optional, refuse
+from optax_rms.presets._arguments import number, optional, refuse
 from optax_rms.presets._keras_schedules import KerasRate, keras_rate
 
 # What to do in place of each option that we lack.

@@ -1,9 +1,10 @@
 """TensorFlow 1's RMSprop."""
 
+from optax_rms._base.arguments import SHARE
 from optax_rms._base.types import Rate, Scalar, Transformation
 from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
-from optax_rms.presets._arguments import SHARE, number, optional, rate
+from optax_rms.presets._arguments import number, optional, rate
 
 
 def tf1_rmsprop(

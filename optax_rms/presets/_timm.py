@@ -1,9 +1,10 @@
 """timm's `RMSpropTF`."""
 
+from optax_rms._base.arguments import SHARE
 from optax_rms._base.types import Rate, Scalar, Transformation, Tree
 from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._storage import Storage
-from optax_rms.presets._arguments import SHARE, number, optional, rate, refuse
+from optax_rms.presets._arguments import number, optional, rate, refuse
 
 
 def timm_rmsprop(

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_rms._base.arguments import NON_NEGATIVE, check_number, concrete_or_none
+from optax_rms._base.arguments import NON_NEGATIVE, SHARE, check_number, concrete_or_none
 from optax_rms._base.types import Rate, Scalar, Transformation, Tree
 from optax_rms._optimizers.rmsprop.transform import Options, build
 from optax_rms._optimizers.rprop import options as rprop_options
 from optax_rms._optimizers.rprop import transform as rprop_transform
 from optax_rms._storage import RpropStorage, Storage
-from optax_rms.presets._arguments import SHARE, number, optional, plain, rate
+from optax_rms.presets._arguments import number, optional, plain, rate
 
 
 def _on_real_pairs(rule: Transformation) -> Transformation:
