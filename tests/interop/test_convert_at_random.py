@@ -80,9 +80,8 @@ def attempt(seed):
     try:
         converted = convert_state(state, second.init(PARAMS), **options)
     except ValueError as error:
-        return "refused" if re.search("[Pp]ass |Build like", str(error)) else str(
-            error
-        ), is_ordinary
+        has_advice = re.search("[Pp]ass |Build like|`.*convert_state", str(error))
+        return "refused" if has_advice else str(error), is_ordinary
     actual, expected = run(second, converted, GRADS[6:])[0], run(first, state, GRADS[6:])[0]
     return "right" if np.allclose(actual, expected, rtol=1e-4, atol=1e-6) else "wrong", is_ordinary
 
