@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from optax_rms._base.numerics import divide, root, working_dtype
+from optax_rms._base.numerics import working_dtype
 from optax_rms._base.types import Tree
 
 
@@ -61,27 +62,35 @@ def times_each(matrix: Array, vectors: list[Array], *, transposed: bool = False)
     return list(jnp.unstack(product(matrix, jnp.stack(vectors, 1)), axis=1))
 
 
+def unit(x: Array) -> Array:
+    """x/‖x‖ for a vector, or 0 if x is 0."""
+    x = x / largest(x)
+    square = jnp.square(x).sum()
+    return x * lax.rsqrt(jnp.where(square > 0, square, 1))
+
+
+def namespace(array: Array) -> ModuleType:
+    """NumPy for its own arrays, and otherwise JAX's. The functions below take either kind."""
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
 def largest(x: Array) -> Array:
-    """The greatest magnitude along the last axis, which it keeps, or 1 where all are 0.
+    """The greatest magnitude along the last axis, or 1 where all are 0.
 
     Dividing by it keeps squares in range. That changes no result, so it has no derivative.
     """
-    most = jnp.abs(lax.stop_gradient(x)).max(-1, initial=0)
-    return jnp.where(most >= jnp.finfo(x.dtype).tiny, most, 1)[..., None]
+    xp = namespace(x)
+    most = abs(x if xp is np else lax.stop_gradient(x)).max(-1, initial=0)
+    return xp.where(most >= np.finfo(x.dtype).tiny, most, 1)
 
 
 def length(x: Array) -> Array:
     """‖x‖ along the last axis, even where the squares would overflow or underflow."""
-    return largest(x)[..., 0] * root(jnp.square(divide(x, largest(x))).sum(-1))
-
-
-def unit(x: Array) -> Array:
-    """x/‖x‖ along the last axis, or 0 if x is 0."""
-    x = divide(x, largest(x))
-    square = jnp.square(x).sum(-1)
-    return x * lax.rsqrt(jnp.where(square > 0, square, 1))[..., None]
+    xp, most = namespace(x), largest(x)
+    square = ((x / most[..., None]) ** 2).sum(-1)
+    return most * (square != 0) * xp.sqrt(xp.where(square == 0, 1, square))
 
 
 def inverse(x: Array) -> Array:
     """1/x, or 0 where x is 0."""
-    return 1 / jnp.where(x == 0, jnp.inf, x)
+    return 1 / namespace(x).where(x == 0, np.inf, x)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from optax_rms._minimize.control import fold, namespace, select, when, while_loop
+from optax_rms._base.vectors import inverse, namespace
+from optax_rms._minimize.control import fold, select, when, while_loop
 from optax_rms._minimize.model import Model, drift_of
-from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, reach
+from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 
 _MOST_PRODUCTS = 2000  # for each solve
 DIRECTIONS = 6  # one from each of three solves, and three among the weights with no curvature

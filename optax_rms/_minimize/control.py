@@ -1,12 +1,11 @@
 """Control flow that runs in Python on NumPy's arrays, and in XLA on traced ones.
 
-The rounds of a fit and its check are written once, with these and with `namespace`. A plain call
+The rounds of a fit and its check are written once, with these and `vectors.namespace`. A plain call
 runs them on the host. It then compiles little but the loss, and Ctrl-C can end it at any
 evaluation. Under `jit` or `vmap` the same code becomes one program.
 """
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
@@ -21,11 +20,6 @@ C = TypeVar("C")
 
 def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def namespace(array: Array) -> ModuleType:
-    """NumPy for its own arrays, and otherwise JAX's."""
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
 def on_host(tree: C) -> C:
@@ -88,6 +82,7 @@ def for_each(
         zeros = jnp.zeros(width, rows.dtype)
         return lax.map(lambda x: lax.cond(x[0], function, lambda _: zeros, x[1]), (is_wanted, rows))
     found: Any = np.zeros((len(rows), width), rows.dtype)
-    for index in np.flatnonzero(is_wanted):
-        found[index] = function(rows[index])
+    # All are dispatched before any is awaited.
+    for index, row in [(at, function(rows[at])) for at in np.flatnonzero(is_wanted)]:
+        found[index] = row
     return found

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_rms._base.numerics import nan_where, one_with_no_slope
+from optax_rms._base.vectors import inverse
 from optax_rms._minimize import conjugate_gradients
 from optax_rms._minimize.loss import Loss
-from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, reach
+from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 from optax_rms._minimize.probes import ACCURACY
 from optax_rms._minimize.problem import Box, Problem, Task
 from optax_rms._minimize.program import can_run

@@ -10,8 +10,8 @@ import optax
 from jax import Array, lax
 
 from optax_rms._base.types import Tree
-from optax_rms._base.vectors import flatten
-from optax_rms._minimize.control import is_traced, namespace, on_host, while_loop
+from optax_rms._base.vectors import flatten, namespace
+from optax_rms._minimize.control import is_traced, on_host, while_loop
 from optax_rms._minimize.loss import Loss
 from optax_rms._minimize.problem import Point, Problem, Task
 from optax_rms._minimize.rules import NEVER, Rule

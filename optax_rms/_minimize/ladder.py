@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from optax_rms._base.vectors import inverse, length
 from optax_rms._minimize.control import for_each, when, while_loop
 from optax_rms._minimize.model import Model
-from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, length, reach
+from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 from optax_rms._minimize.probes import RISE, profile
 
 

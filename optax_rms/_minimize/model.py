@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from optax_rms._base.vectors import inverse, length
 from optax_rms._minimize.control import fold
-from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, length
+from optax_rms._minimize.neighbourhood import Neighbourhood
 
 
 class Model(NamedTuple):

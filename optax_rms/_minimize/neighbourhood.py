@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from optax_rms._minimize.control import cond, for_each, namespace
+from optax_rms._base.vectors import largest, namespace
+from optax_rms._minimize.control import cond, for_each
 from optax_rms._minimize.problem import Point, Problem
 from optax_rms._optimizers.bounds import has_active_bound
 
@@ -88,16 +89,4 @@ def _random(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def reach(directions: Array) -> Array:
     """How far each direction goes before some weight has moved by its scale."""
-    most = abs(directions).max(-1)
-    return 1 / namespace(most).where(most > 0, most, 1)
-
-
-def length(rows: Array) -> Array:
-    """The length of each row, even where its squares would leave the range."""
-    factors = reach(rows)
-    return namespace(rows).sqrt(((factors[..., None] * rows) ** 2).sum(-1)) / factors
-
-
-def inverse(x: Array) -> Array:
-    """1/x, or 0 where x is 0."""
-    return 1 / namespace(x).where(x == 0, np.inf, x)
+    return 1 / largest(directions)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from optax_rms._base.vectors import length
 from optax_rms._minimize.control import while_loop
 from optax_rms._minimize.model import Model
-from optax_rms._minimize.neighbourhood import Neighbourhood, length, reach
+from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 
 RISE = 16  # margins: a change of the loss that noise cannot explain
 MOST_NOISE = 1e-4  # as a share of the loss, beyond what its rounding shows

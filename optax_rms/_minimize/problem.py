@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from optax_rms._minimize.control import for_each, namespace
+from optax_rms._base.vectors import namespace
+from optax_rms._minimize.control import for_each
 from optax_rms._minimize.loss import Loss
 
 

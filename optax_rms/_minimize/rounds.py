@@ -6,10 +6,11 @@ import numpy as np
 from jax import Array
 
 from optax_rms._base.types import Tree
+from optax_rms._base.vectors import inverse, length, namespace
 from optax_rms._minimize import descent
-from optax_rms._minimize.control import namespace, on_host, select, when, while_loop
+from optax_rms._minimize.control import on_host, select, when, while_loop
 from optax_rms._minimize.descent import Progress, Round
-from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, length
+from optax_rms._minimize.neighbourhood import Neighbourhood
 from optax_rms._minimize.probes import MOST_NOISE
 from optax_rms._minimize.problem import Point, Problem
 from optax_rms._minimize.rules import Rule

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from optax_rms._base.vectors import inverse, namespace
 from optax_rms._minimize import ladder, probes
 from optax_rms._minimize.conjugate_gradients import DIRECTIONS, by_conjugate_gradients
-from optax_rms._minimize.control import namespace, select, when
+from optax_rms._minimize.control import select, when
 from optax_rms._minimize.model import Model, by_eigenvectors
-from optax_rms._minimize.neighbourhood import Neighbourhood, inverse, reach
+from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 from optax_rms._minimize.problem import Point
 
 TOLERANCE = 2.0**-39  # by default, or 8 roundings of the loss where that is more

@@ -120,7 +120,7 @@ def _adapt(
             brackets.append(jnp.eye(len(factor), dtype=g.dtype) + product(weighted, parts.T))
         rows, adapted = unfold(factor, 0), _times([factor], unfold(brackets[-1], 0))
         adapts, scales = _scales(
-            unfold(g, axis), gamma, 1 if axis else shared.retreat, largest(rows)[:, 0]
+            unfold(g, axis), gamma, 1 if axis else shared.retreat, largest(rows)
         )
         new.append(
             (scales[:, None] * jnp.where(adapts[:, None], adapted, rows)).reshape(factor.shape)
