@@ -112,6 +112,13 @@ def test_an_equinox_layer_grows(recipes):
     assert optax_rms.read_state(state)["mean_square"].bias == pytest.approx(3 * [0.19] + 2 * [0.1])
 
 
+@pytest.mark.parametrize("make", [optax_rms.matrix_rprop, optax_rms.kronecker_rprop])
+def test_a_matrix_rule_starts_afresh_in_a_grown_layer(recipes, make):
+    tx, narrow, wide = make(0.1), [noise(2, 3), noise(3)], [noise(2, 4), noise(4)]
+    _, state = tx.update(narrow, tx.update(narrow, tx.init(narrow))[1])
+    assert_close(recipes["grown"](state, tx.init(wide), narrow, wide)[2], tx.init(wide)[2])
+
+
 def test_the_manual_is_short():
     assert sum(len(page.read_text("utf-8").split()) for page in PAGES) <= 10_000
 
