@@ -15,7 +15,7 @@ _MESSAGES = {
     "stalled": (
         "The fit stalled: the loss stopped falling, but the check could not show a minimum. The "
         "loss may be too noisy or too badly conditioned for its precision, or its gradient may be "
-        "wrong. Try float64, or compare the gradient with jax.test_util.check_grads."
+        "wrong. Compare the gradient with jax.test_util.check_grads."
     ),
     "out of steps": (
         "The fit was still gaining when it reached max_steps. To go on, call minimize again with "
@@ -36,12 +36,12 @@ _MESSAGES = {
     "stalled where flat": (
         "The fit stalled where the loss is flat, in {flat}. Either the data do not determine "
         "these, or they are running off, or they are on a plateau. Fix one of them, add bounds or "
-        "a penalty, or start elsewhere. If they only nearly cancel, use float64."
+        "a penalty, or start elsewhere."
     ),
 }
 
 
-def message_for(status: Status) -> str:
+def message_for(status: Status, is_float64: bool) -> str:
     """Why the fit ended and what to do."""
 
     def marked(mark: int) -> str:
@@ -51,6 +51,7 @@ def message_for(status: Status) -> str:
     text = _MESSAGES[name].format(
         flat=marked(Mark.FLAT), at_kink=marked(Mark.AT_KINK), running_off=marked(Mark.RUNNING_OFF)
     )
+    is_rough = name in ("stalled", "stalled where flat")
     if name == "converged" and any(_names(status.marks, Mark.UNDETERMINED)):
         text += f" Its curvature does not determine {marked(Mark.UNDETERMINED)}."
     if (
@@ -59,7 +60,9 @@ def message_for(status: Status) -> str:
         and np.isnan(status.inverse_root).any()
     ):
         text += " Its curvature could not be measured to 1%, so errors and derivatives are NaN."
-        text += " Try float64."
+        is_rough = True
+    if is_rough and not is_float64:
+        text += " Rounding may be the cause, so try float64 too."
     if "start" not in name and any(_names(status.marks, Mark.ON_BOUND)):
         text += f" On a bound: {marked(Mark.ON_BOUND)}."
     return text

@@ -38,9 +38,11 @@ class Result(NamedTuple):
         if not self.status.is_known:
             raise TypeError("A traced result has no message yet. Return it from jit or vmap first.")
         status = jax.device_get(self.status)
-        messages = np.empty(np.shape(status.code), object)
+        messages, is_float64 = np.empty(np.shape(status.code), object), self.value.itemsize == 8
         for index in np.ndindex(messages.shape):
-            messages[index] = message_for(jax.tree.map(lambda x, at=index: x[at], status))
+            messages[index] = message_for(
+                jax.tree.map(lambda x, at=index: x[at], status), is_float64
+            )
         return messages[()]
 
     def standard_errors(self, loss: LossKind, rows: Scalar | None = None) -> Tree:

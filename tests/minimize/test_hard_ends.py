@@ -60,6 +60,7 @@ def test_a_product_is_flat_though_a_sum_is_not(float32_first):
         y, start = 5000 * t + rng.normal(size=40), rng.uniform(0.5, 2, 2)
         product = minimize(lambda w, y: jnp.sum((w[0] * w[1] * t - y / 1e3) ** 2), start, y)
         assert str(product.status) == "stalled where flat" and product.status == "stalled"
+        assert ("try float64" in product.message) == (float32_first == "float32")
         total = minimize(lambda w, y: jnp.sum(((w[0] + w[1]) * t - y) ** 2), np.ones(2), y)
         assert total.converged and total.params.sum() == pytest.approx(y @ t / (t @ t), rel=1e-6)
 
