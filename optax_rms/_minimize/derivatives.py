@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_rms._base.numerics import nan_where, one_with_no_slope
-from optax_rms._base.vectors import inverse
+from optax_rms._base.vectors import inverse, length
 from optax_rms._minimize import conjugate_gradients
+from optax_rms._minimize.control import when
 from optax_rms._minimize.loss import Loss
+from optax_rms._minimize.model import Model
 from optax_rms._minimize.neighbourhood import Neighbourhood, reach
 from optax_rms._minimize.probes import ACCURACY
 from optax_rms._minimize.problem import Box, Problem, Task
@@ -43,6 +45,8 @@ def tangents(
     fixed, still_data, still_task = lax.stop_gradient((outcome, data, task))
     near = Neighbourhood(Problem(loss, still_data, still_task), fixed.checked)
     model, is_exact, is_curved, *_, distances = fixed.tested
+    if fixed.inverse_root is not None:
+        model = model._replace(directions=_clear_of_unused(model, is_curved))
     # It is the inner point in value, and moves as the answer does, for derivatives of higher order.
     moving, held_dots = fixed.inner + (outcome.weights - fixed.weights), 0 * fixed.weights
     if box_dots is not None:
@@ -113,6 +117,25 @@ def tangents(
     else:
         free_dots = from_differences()
     return near.scale * free_dots + held_dots, change(data, moving)
+
+
+def _clear_of_unused(model: Model, is_curved: Array) -> Array:
+    """The model's directions, with no part along those that the loss ignores.
+
+    Any such part would give an equally good minimum, so rounding alone would decide it. Parts are
+    measured with each weight in units of its own curvature.
+    """
+    others = ~is_curved[:, None] * model.directions
+    others = inverse(length(others * model.roots))[:, None] * others
+    weighted = others * model.roots
+
+    def cleared(directions: Array) -> Array:
+        gram = weighted @ weighted.T + jnp.diag(~weighted.any(1))
+        return (
+            directions - jnp.linalg.solve(gram, weighted @ (directions * model.roots).T).T @ others
+        )
+
+    return when(weighted.any(), cleared, model.directions)
 
 
 def _solve_large(times: Callable[[Array], Array], roots: Array, target: Array, eps: float) -> Array:

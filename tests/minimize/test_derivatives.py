@@ -91,17 +91,17 @@ def test_a_direction_that_the_loss_ignores_has_no_part_in_them(size):
     assert not (abs(first) > 2).any() and (size > 512 or np.isfinite(first).all())
 
 
-def test_weights_that_appear_only_together_move_no_further_than_they_need():
-    t = np.linspace(0, 4, 40)
+def test_weights_that_appear_only_together_share_the_change(float32_first):
+    t, factors = np.linspace(0, 4, 40), np.array([0.3, 700, 2])
 
     def fitted(y):
-        return minimize(
-            lambda w: jnp.sum(((0.3 * w[0] + 0.7 * w[1]) * t - y) ** 2), np.ones(2)
-        ).params
+        return minimize(lambda w: jnp.sum((factors @ w[1:] * t + w[0] - y) ** 2), np.ones(4)).params
 
-    slopes = np.float64(jax.jacrev(fitted)(2 * t + noise(40)))
-    assert_close([0.3, 0.7] @ slopes, t / (t @ t), atol=1e-6)
-    assert abs(slopes).max() < 10 * (t / (t @ t)).max()
+    intercept, slope = np.linalg.pinv(np.c_[np.ones(40), t])
+    expected = np.vstack([intercept, *3 * [slope / 3]])
+    for seed in range(3):
+        slopes = jax.jacrev(fitted)(2000 * t + noise(40, seed=seed))
+        assert_close(np.r_[1, factors][:, None] * slopes, expected, atol=1e-5)
 
 
 def test_the_slope_of_a_line_against_years():
