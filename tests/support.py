@@ -129,6 +129,11 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-7):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=rtol, atol=atol), actual, expected)
 
 
+def refused(words):
+    """Expects one of our errors, with these words in it."""
+    return pytest.raises((ValueError, TypeError, AssertionError), match=words)
+
+
 def on_the_cpu():
     return jax.default_device(jax.devices("cpu")[0])
 

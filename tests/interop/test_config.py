@@ -57,9 +57,11 @@ def test_it_gives_the_same_optimizer(options):
 
 
 def test_one_schedule_cannot_stand_for_a_list():
-    tx, _ = imported(learning_rate=[SCHEDULE] * 3)
+    tx, state = imported(learning_rate=[SCHEDULE] * 3)
     with pytest.raises(ValueError, match="Pass a list"):
         from_config(config_of(tx), learning_rate=SCHEDULE)
+    again = from_config(config_of(tx), learning_rate=[SCHEDULE] * 3)
+    chex.assert_trees_all_equal(scan(again, PARAMS, GRADS, state), scan(tx, PARAMS, GRADS, state))
 
 
 def test_a_number_in_place_of_a_schedule_keeps_the_structure():

@@ -152,6 +152,7 @@ def partition(first, second):
 
 
 heavy = partial(rmsprop, centered=True, momentum=0.9)
+plain = partial(heavy, lr_in_momentum=False)  # its state does not depend on the rate
 inject = optax.inject_hyperparams
 SAME_STEPS = {
     "a rate becomes a schedule": (heavy(0.1), heavy(optax.constant_schedule(0.1))),
@@ -240,6 +241,33 @@ def test_an_added_parameter_starts_afresh(tx):
 def test_what_cannot_be_carried_is_an_error(old, new, message):
     with pytest.raises(ValueError, match=message):
         moved(old, new, missing="init")
+
+
+@pytest.mark.parametrize(
+    ("words", "old", "new", "advised"),
+    [
+        ('settings="like"', inject(plain)(SCHEDULE), inject(plain)(0.3), {"settings": "like"}),
+        ('settings="like"', inject(plain)(0.1), inject(plain)(SCHEDULE), {"settings": "like"}),
+        ('settings="like"', inject(plain)(0.1), plain(SCHEDULE), {"settings": "like"}),
+        (
+            'several that differ.*settings="like"',
+            partition(inject(plain)(0.1), inject(plain)(0.2)),
+            inject(plain)(0.3),
+            {"settings": "like"},
+        ),
+        (
+            "Pass step=",
+            optax.chain(optax.ema(0.5), plain(0.1)),
+            optax.chain(optax.ema(0.5), plain(SCHEDULE)),
+            {"step": 12},
+        ),
+    ],
+)
+def test_after_the_advice_the_run_is_as_if_it_had_always_been_the_new_one(words, old, new, advised):
+    with pytest.raises(ValueError, match=words):
+        moved(old, new)
+    expected, _ = scan(new, PARAMS, AFTER, scan(new, PARAMS, BEFORE)[1])
+    assert_close(scan(new, PARAMS, AFTER, moved(old, new, **advised))[0], expected)
 
 
 def frozen(tx):

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, noise
+from support import assert_close, noise, refused
 
 import optax_rms
-from optax_rms.interop import from_keras, from_torch
+from optax_rms.interop import convert_state, from_keras, from_torch
 
 SETTINGS = {"lr": 0.1, "alpha": 0.5, "eps": 0.0, "momentum": 0, "centered": False, "foreach": None}
 SQUARES = {"w": np.abs(noise(3, 3)), "b": np.abs(noise(3))}
@@ -290,6 +290,67 @@ def test_to_params_cannot_spoil_the_original_nor_the_original_the_state():
 def test_refusals(state_dict, function, options, message):
     with pytest.raises(ValueError, match=message):
         from_torch(state_dict, function, **options)
+
+
+UNNAMED, NAMES = saved(param_names=[]), {"names": ["w", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("words", "given", "advised"),
+    [
+        ("Pass names", {"state_dict": UNNAMED}, NAMES),
+        ("in the optimizer's own order", {"state_dict": UNNAMED, "names": ["w", "w"]}, NAMES),
+        ("Pass the model", {"state_dict": UNNAMED, "names": list(SQUARES.values())}, NAMES),
+        ("Leave it out", {"rule": "torch_rprop"}, {"rule": None}),
+        ('rule="torch_rmsprop"', {"state_dict": WITHOUT_FOREACH}, {"rule": "torch_rmsprop"}),
+        ("delete them", {"state_dict": saved(rho=0.05)}, {"state_dict": saved()}),
+        ("Pass learning_rate=", {"state_dict": saved(lr=0.0)}, {"learning_rate": 0.1}),
+        ("Pass step=", {"state_dict": UNEVEN, "learning_rate": lambda t: t / 70}, {"step": 7}),
+        (
+            "Pass a list with one",
+            {"state_dict": saved("w", "b"), "learning_rate": [0.1]},
+            {"learning_rate": [0.1, 0.1]},
+        ),
+        (
+            "counts updates and not epochs",
+            {"state_dict": saved(initial_lr=1.0), "learning_rate": lambda epoch: 0.1**epoch},
+            {"learning_rate": lambda t: 0.1 ** (t // 5)},
+        ),
+        (
+            r'checkpoint\["optimizer_states"\]\[0\], with its names=',
+            {"state_dict": {"optimizer_states": [UNNAMED, RPROP]}},
+            {"state_dict": UNNAMED} | NAMES,
+        ),
+        (
+            "by reading only the first",
+            {"to_params": lambda w: to_params(w) | {"head": w["h"]}},
+            {"to_params": to_params},
+        ),
+        (
+            "Keep them in separate leaves",
+            {"state_dict": saved("w", "b"), "to_params": lambda w: np.vstack([w["w"], w["b"]])},
+            {"to_params": to_params},
+        ),
+    ],
+)
+def test_advice_leads_to_the_saved_run_s_steps(words, given, advised):
+    arguments = {"state_dict": saved(), "to_params": to_params} | given
+    with refused(words):
+        from_torch(**arguments)
+    tx, state = from_torch(**arguments | advised)
+    assert_close(tx.update(ONES, state)[0], UNIT_STEPS)
+
+
+def test_a_leaf_that_the_import_lacks_is_trained_by_an_optimizer_of_one_s_own():
+    tx, state = from_torch(saved("w", "b"), to_params)
+    more = ONES | {"head": np.ones(2, "f")}
+    with refused("move the state over with convert_state"):
+        tx.init(more)
+    own = optax_rms.presets.torch_rmsprop(0.1, 0.5, 0.0)
+    with refused('missing="init"'):
+        convert_state(state, own.init(more))
+    state = convert_state(state, own.init(more), missing="init")
+    assert_close(own.update(more, state)[0], UNIT_STEPS | {"head": unit_step(0)})
 
 
 def test_from_keras_refuses_anything_else():

@@ -1,6 +1,7 @@
 """What an error advises leads to the original's steps."""
 
 import json
+import re
 from functools import partial
 
 import jax
@@ -11,9 +12,10 @@ import optax
 import pytest
 import torch
 from frameworks import torch_class
-from support import assert_close, noise, scan
+from support import assert_close, noise, refused, scan
 
-from optax_rms import presets, rmsprop
+import optax_rms
+from optax_rms import kronecker_rprop, matrix_rprop, presets, rmsprop, rprop, step_sizes
 from optax_rms.interop import (
     config_of,
     convert_state,
@@ -238,6 +240,118 @@ def test_momentum_in_other_units_is_converted_first():
     assert_close(
         torch_steps(theirs, weights, GRADS[8:]), our_steps(ours, START, GRADS)[0], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("make", [partial(rprop, variant="rprop+"), matrix_rprop, kronecker_rprop])
+def test_another_rprop_is_converted_first(make):
+    weights, state = our_steps(make(0.1), START, GRADS[:8])
+    with refused("first") as error:
+        to_torch(state, only, theirs := torch_optimizer("Rprop"))
+    call = re.search(r"call (.*) first", str(error.value))[1].replace("...", "0.1")
+    names = {"convert_state": convert_state, "optax_rms": optax_rms, "params": START}
+    to_torch(plain := eval(call, names | {"state": state}), only, theirs)
+    assert_close(step_sizes(plain), step_sizes(state))
+    assert_close(
+        torch_steps(theirs, weights, GRADS[8:]), our_steps(rprop(0.1), weights, GRADS[8:], plain)[0]
+    )
+
+
+def test_an_export_is_mended_one_error_at_a_time():
+    rule = optax.inject_hyperparams(presets.timm_rmsprop)(0.1, momentum=0.9)
+    weights, state = our_steps(optax.chain(rule, optax.ema(0.0)), START, GRADS[:8])
+    theirs = torch_optimizer("RMSpropTF", lr=0.1, momentum=0.9)
+    for words, arguments in [
+        ("the live optimizer", (state, only, theirs.state_dict())),
+        (r"pass only `state\[0\]`", (state, only, theirs)),
+        ("Pass the to_params and the optimizer", (state[0], dict, theirs)),
+        ("with the rule, centered and momentum", (state[0], only, torch_optimizer("RMSpropTF"))),
+        ("that of state", (state[0], only, torch_optimizer("RMSpropTF", momentum=0.9))),
+    ]:
+        with refused(words):
+            to_torch(*arguments)
+    to_torch(state[0], only, theirs)
+    assert_close(
+        torch_steps(theirs, weights, GRADS[8:]), our_steps(rule, START, GRADS)[0], atol=1e-5
+    )
+
+
+def test_step_counts_are_made_to_agree():
+    tx = optax.chain(optax.scale_by_schedule(lambda _: 1.0), presets.keras_rmsprop(HALVING))
+    weights, state = our_steps(tx, START, GRADS[:8])
+    state = state[0]._replace(count=jnp.int32(3)), state[1]
+    with refused(r"convert_state\(state, state, step="):
+        to_keras(state, only, theirs := built(keras.optimizers.RMSprop(HALVING)))
+    to_keras(convert_state(state, state, step=8), only, theirs)
+    assert_close(keras_steps(theirs, weights, GRADS[8:]), our_steps(tx, START, GRADS)[0])
+
+
+def test_a_frozen_tensor_s_gradient_is_cleared_or_it_is_trained():
+    for is_trained in (False, True):
+        weights = torch_steps(theirs := torch_optimizer(), START, GRADS[:8])
+        (weight,) = theirs.param_groups[0]["params"]
+        theirs.add_param_group({"params": [("other", torch.zeros(3, requires_grad=True))]})
+        weight.requires_grad_(False)
+        with refused(r"optimizer\.zero_grad\(\) first.*requires_grad_\(True\)"):
+            from_torch(theirs, dict)
+        weight.requires_grad_(True) if is_trained else theirs.zero_grad()
+        tx, state = from_torch(theirs, dict)
+        updates, _ = tx.update({"w": GRADS[8], "other": GRADS[9]}, state)
+        expected = torch_steps(theirs, weights, GRADS[8:9]) if is_trained else weights
+        assert_close(weights + updates["w"], expected)
+
+
+def test_a_run_that_has_not_begun_starts_with_the_preset():
+    with refused(r"optax_rms\.presets\.torch_rmsprop"):
+        from_torch(theirs := torch_optimizer(), only)
+    actual, _ = our_steps(presets.torch_rmsprop(), START, GRADS)
+    assert_close(actual, torch_steps(theirs, START, GRADS))
+
+
+def test_a_keras_subclass_is_copied_into_keras_s_own():
+    class Mine(keras.optimizers.RMSprop):
+        pass
+
+    weights = keras_steps(mine := Mine(0.1, momentum=0.9), START, GRADS[:8])
+    with refused("with set_weights"):
+        from_keras(mine, only)
+    own = built(keras.optimizers.RMSprop(momentum=0.9))
+    own.set_weights([variable.numpy() for variable in mine.variables])
+    tx, state = from_keras(own, only)
+    assert_close(
+        our_steps(tx, weights, GRADS[8:], state)[0], keras_steps(mine, weights, GRADS[8:]), 1e-4
+    )
+
+
+class Untraceable(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.1 if int(step) < 12 else 0.05
+
+
+@pytest.mark.parametrize("rate", [0.0, Untraceable()])
+def test_a_keras_rate_that_cannot_come_along_is_passed(rate):
+    weights = keras_steps(theirs := keras.optimizers.RMSprop(rate), START, GRADS[:8])
+    with refused("learning_rate="):
+        from_keras(theirs, only)
+    tx, state = from_keras(theirs, only, learning_rate=lambda t: jnp.where(t < 12, 0.1, 0.05))
+    keras_steps(theirs := keras.optimizers.RMSprop(Untraceable()), START, GRADS[:8])
+    assert_close(
+        our_steps(tx, weights, GRADS[8:], state)[0], keras_steps(theirs, weights, GRADS[8:])
+    )
+
+
+def test_a_keras_constraint_becomes_a_projection():
+    weight, theirs = keras.Variable(START, name="w"), keras.optimizers.RMSprop(0.1)
+    weight.constraint = keras.constraints.NonNeg()
+    theirs.apply([jnp.asarray(GRADS[0])], [weight])
+    with refused("Remove that, and do the same after optax.apply_updates"):
+        from_keras(theirs, only)
+    constraint, weight.constraint, w = weight.constraint, None, np.array(weight.numpy())
+    tx, state = from_keras(theirs, only)
+    weight.constraint, start = constraint, w
+    for grad in GRADS[1:]:
+        update, state = tx.update(grad, state)
+        w = optax.projections.projection_non_negative(optax.apply_updates(w, update))
+    assert_close(w, keras_steps(theirs, start, GRADS[1:]), atol=1e-6)
 
 
 def test_a_sorted_copy_of_a_live_model_is_matched_by_value():
