@@ -1,5 +1,7 @@
 import gc
 import os
+import random
+from collections import defaultdict
 
 import jax
 import pytest
@@ -19,6 +21,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 gc.set_threshold(50_000)  # tracing makes many objects, and the default spends a while on them
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """Each test draws its quick cases by its name, so that together they cover every optimizer."""
+    cases = defaultdict(list)
+    for item in items:
+        if (quick := item.get_closest_marker("quick")) and not item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0], *quick.args].append(item)
+    for (name, count), group in cases.items():
+        random.Random(name).shuffle(group)
+        for item in group[count:]:
+            item.add_marker("slow")
 
 
 @pytest.fixture

@@ -169,7 +169,7 @@ def assert_is_a_refusal(library, error):
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_storage = pytest.mark.parametrize("storage", STORAGES)
 each_rprop_storage = pytest.mark.parametrize("storage", STORAGES[:2])
-versioned, slow = pytest.mark.versioned, pytest.mark.slow
+versioned, slow, quick = pytest.mark.versioned, pytest.mark.slow, pytest.mark.quick
 
 
 def walk(tx, start, gradient, length):

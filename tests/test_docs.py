@@ -4,6 +4,7 @@ import doctest
 import inspect
 import re
 import tomllib
+from functools import cache
 from pathlib import Path
 
 import equinox as eqx
@@ -12,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
-from support import assert_close, noise, scan, steps, versioned
+from support import assert_close, noise, quick, scan, slow, steps, versioned
 
 import optax_rms
 
@@ -38,7 +39,8 @@ def needs_peer(code):
 
 def pages(*, with_peers):
     found = [page for page in PAGES if code_in(page) and needs_peer(code_in(page)) == with_peers]
-    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+    cases = [pytest.param(page, marks=[slow] * (page.name == "fitting.md")) for page in found]
+    return pytest.mark.parametrize("page", cases, ids=lambda page: page.name)
 
 
 def docstrings(*, with_peers):
@@ -46,6 +48,7 @@ def docstrings(*, with_peers):
     return pytest.mark.parametrize("name", found)
 
 
+@cache
 def run_page(page):
     names = {}
     exec(compile(code_in(page), page.name, "exec"), names)
@@ -113,6 +116,7 @@ def test_an_equinox_layer_grows(recipes):
 
 
 @pytest.mark.parametrize("make", [optax_rms.matrix_rprop, optax_rms.kronecker_rprop])
+@quick(1)
 def test_a_matrix_rule_starts_afresh_in_a_grown_layer(recipes, make):
     tx, narrow, wide = make(0.1), [noise(2, 3), noise(3)], [noise(2, 4), noise(4)]
     _, state = tx.update(narrow, tx.update(narrow, tx.init(narrow))[1])
@@ -124,6 +128,7 @@ def test_the_manual_is_short():
 
 
 @pytest.mark.parametrize("name", ["dqn", "a2c_like_tensorflow", "laprop", "rprop"])
+@quick(1)
 def test_the_recipes_hold_with_each_optimizer(recipes, name):
     tx, params, wider = (
         recipes.get(name) or optax_rms.rprop(0.01),

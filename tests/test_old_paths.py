@@ -8,7 +8,7 @@ import sys
 import jax
 import pytest
 from saved_runs import DATA, RUNS, inputs
-from support import ALL
+from support import ALL, slow
 
 from optax_rms import minimize, read_state
 
@@ -23,6 +23,7 @@ print(len([pickle.loads(file.read_bytes()) for file in files]))
 """
 
 
+@slow
 def test_every_pickle_opens_in_a_process_that_has_imported_nothing():
     done = subprocess.run([sys.executable, "-c", OPEN_THEM_ALL, DATA], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -13,6 +13,7 @@ from support import (
     assert_close,
     each,
     noise,
+    quick,
     scan,
     steps,
     tree,
@@ -99,6 +100,7 @@ def test_a_rate_that_would_change_a_leaf_s_shape(make):
 
 @each(RULES)
 @pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@quick(8)
 def test_hyperparameters_rounded_to_bfloat16(make, compile_):
     params = jnp.ones(2, jnp.bfloat16)
     with pytest.raises(ValueError, match=r"hyperparam_dtype=jnp\.float32"):

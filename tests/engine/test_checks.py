@@ -14,6 +14,7 @@ from support import (
     RULES,
     STAGES,
     each,
+    quick,
     tree,
 )
 
@@ -57,6 +58,7 @@ def test_gradients_that_do_not_fit(make):
 @pytest.mark.parametrize(
     "spoil", [lambda x: x.astype(jnp.bfloat16), lambda x: x[None]], ids=["dtype", "shape"]
 )
+@quick(16)
 def test_any_spoilt_leaf_of_the_state_is_named(make, spoil):
     tx = make(0.1)
     leaves, structure = jax.tree.flatten_with_path(tx.init(tree()))

@@ -20,6 +20,7 @@ from support import (
     each,
     on_the_cpu,
     options_of,
+    quick,
     tree,
     versioned,
 )
@@ -68,6 +69,7 @@ def bytes_per_parameter(tx, dtype):
     ("name", "dtype"),
     [*product(CASES, ["float32"]), *product(IN_HALF_PRECISION, ["bfloat16", "float16"])],
 )
+@quick(9)
 def test_state_is_small_and_is_updated_in_place(name, dtype):
     factory, expected = CASES[name]
     state, temporary = bytes_per_parameter(factory(0.01), dtype)
@@ -166,6 +168,7 @@ def test_a_guarded_buffer_is_stored_whole():
     {name: make for name, make in KINDS.items() if name not in MATRIX}
     | {"clip": clip_by_global_norm, "compensated": lambda _: compensate_rounding()}
 )
+@quick(3)
 def test_an_eager_update_compiles_nothing_for_a_new_pattern_of_none(make):
     tx, params = (
         make(0.1),

@@ -15,6 +15,7 @@ from support import (
     each,
     noise,
     options_of,
+    quick,
     scan,
     steps,
 )
@@ -61,6 +62,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @few
 @seeds
+@quick(10)
 def test_rearranging_commutes_with_a_step(make, change, seed):
     run, change = runner(make), partial(change, seed=seed)
     params, before, after = (two_leaves(seed + i, *n) for i, n in enumerate([(), (6,), (6,)]))
@@ -94,6 +96,7 @@ def test_members_under_pmap_are_independent():
 
 
 @each(RULES)
+@quick(5)
 def test_zero_means_empty(make):
     """A zeroed state reads as zeros, and steps as the zeroed state in full storage does."""
 
@@ -119,6 +122,7 @@ def on_floats(function, state):
     [(lambda x: (x + x + x) / 3, 1e-4), (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), 0.1)],
     ids=["averaged", "cast"],
 )
+@quick(6)
 def test_floats_in_the_state_are_only_numbers(make, change, rtol):
     tx = make(0.01)
     changing = optax.GradientTransformationExtraArgs(

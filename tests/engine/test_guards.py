@@ -15,6 +15,7 @@ from support import (
     each,
     needs_params,
     noise,
+    quick,
     scan,
     steps,
     versioned,
@@ -38,6 +39,7 @@ def test_a_huge_gradient_gives_the_right_first_step(tx, exact):
 
 @each(KINDS)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@quick(4)
 def test_a_half_precision_update_is_the_float32_one_rounded(make, dtype):
     grads = (300 * noise(8, 3) * np.array([1e-6, 1e-2, 1])).astype(dtype)
     tx, params = make(0.01), jnp.ones(3, dtype)
@@ -61,6 +63,7 @@ def test_zero_over_zero_is_zero_for_the_other_rules():
 
 @each({name: make for name, make in RULES.items() if not needs_params(make)})  # a NaN weight stays
 @pytest.mark.parametrize("at", [0, 3])
+@quick(8)
 def test_a_bad_gradient_shows_in_its_element_and_its_step_alone(make, at):
     clean = noise(8, 4)
     grads = clean.copy()
@@ -82,6 +85,7 @@ EXTREME = {
 
 @each(EXTREME)
 @pytest.mark.parametrize("width", [16, 32])
+@quick(9)
 def test_finite_gradients_give_finite_updates_and_state(make, width):
     run = jax.jit(lambda grads: scan(make(1.0), jnp.zeros_like(grads[0]), grads))
     rng, info = np.random.default_rng(0), np.finfo(f"float{width}")
@@ -96,6 +100,7 @@ def test_finite_gradients_give_finite_updates_and_state(make, width):
 
 
 @each(RULES)
+@quick(4)
 def test_clean_gradients_make_no_nan_on_the_way(make):
     tx = optax.chain(
         optax_rms.clip_by_global_norm(1.0), make(0.01), optax_rms.compensate_rounding()

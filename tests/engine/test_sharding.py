@@ -18,6 +18,7 @@ from support import (
     each,
     noise,
     on_the_cpu,
+    quick,
     scan,
     versioned,
 )
@@ -66,6 +67,7 @@ def check(tx, jitted, state, mesh):
     ("name", "axes"), [*product(TXS, ["Explicit"]), *product(LAYOUTS, ["Auto"])]
 )
 @versioned
+@quick(3)
 def test_on_a_mesh(name, axes):
     tx, mesh = TXS[name], mesh_of(AxisType[axes])
     on_one_device(tx)
@@ -79,6 +81,7 @@ def test_on_a_mesh(name, axes):
 @each(LAYOUTS | {"floors": rprop(0.1, min_step_size={k: np.zeros(SHAPES[k]) for k in SHAPES})})
 @pytest.mark.parametrize("replicated", ["state", "gradients"])
 @versioned
+@quick(2)
 def test_replicated_arrays_meet_sharded_ones(make, replicated):
     params, state = on_one_device(make)
     expected = jax.jit(partial(step, make))(params, state, sample(6))[0]
@@ -115,6 +118,7 @@ def test_init_with_no_mesh_in_context(make, axis_type):
 @each(LAYOUTS)
 @pytest.mark.parametrize("check_vma", [True, False])
 @versioned
+@quick(2)
 def test_in_shard_map(make, check_vma):
     tx, mesh = make, mesh_of(AxisType.Auto)
     specs = optax.tree_map_params(
@@ -143,6 +147,7 @@ each_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explic
     [(AxisType.Auto, jax.jit), (AxisType.Explicit, lambda f: f)],
     ids=["jit", "eager"],
 )
+@quick(2)
 def test_write_state_keeps_the_sharding(make, axis_type, compile_):
     params, trees = shard(sample(0), mesh_of(axis_type)), read_state(on_one_device(make)[1])
     trees = jax.device_get(trees)
@@ -169,6 +174,7 @@ def test_what_looks_at_all_gradients_sees_every_shard(tx, axis_type):
 
 
 @each_mesh
+@quick(1)
 def test_minimize_keeps_the_sharding(axis_type):
     with jax.set_mesh(mesh := mesh_of(axis_type)):
         start = jax.device_put(np.zeros(8, np.float32), NamedSharding(mesh, P("x")))
@@ -190,6 +196,7 @@ def test_init_takes_parameters_in_host_memory(make):
 
 @each_mesh
 @pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
+@quick(1)
 def test_a_matrix_rule_gives_updates_that_are_sharded_as_the_gradients(make, axis_type):
     tx, start, grads = make(bounds=(-2.0, 2.0), retreat=True), np.tanh(noise(4, 3)), noise(3, 4, 3)
     expected, _ = scan(tx, start, grads)

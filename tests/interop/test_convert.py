@@ -14,6 +14,7 @@ from support import (
     VARIANTS,
     assert_close,
     noise,
+    quick,
     scan,
     tree,
     versioned,
@@ -47,6 +48,7 @@ def continuations(old, new, params=PARAMS, before=BEFORE):
     ],
     ids=["schedule", "injected", "chain", "masked"],
 )
+@quick(3)
 def test_from_optax_rmsprop(options, wrap):
     txs = [wrap(partial(module.rmsprop, **options)) for module in (optax, optax_rms)]
     assert_close(*continuations(*txs), rtol=1e-4)
@@ -85,6 +87,7 @@ def test_from_optax_rprop(storage, rtol):
 
 
 @pytest.mark.parametrize(("old", "new"), list(permutations(STORAGES, 2)))
+@quick(2)
 def test_between_rmsprop_storages(old, new):
     txs = [rmsprop(SCHEDULE, centered=True, momentum=0.5, storage=s) for s in (old, new)]
     assert_close(*continuations(*txs), rtol=0, atol=0.02 if "8bit" in (old, new) else 0.002)
@@ -92,6 +95,7 @@ def test_between_rmsprop_storages(old, new):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("old", "new"), [("full", "16bit"), ("16bit", "full")])
+@quick(2)
 def test_between_rprop_storages(variant, old, new):
     txs = [rprop(0.1, variant=variant, storage=storage) for storage in (old, new)]
     assert_close(*continuations(*txs), rtol=0.006)
@@ -183,6 +187,7 @@ SAME_STEPS = {
 
 
 @pytest.mark.parametrize(("old", "new"), SAME_STEPS.values(), ids=SAME_STEPS)
+@quick(5)
 def test_a_run_goes_on_after(old, new):
     assert_close(*continuations(old, new), rtol=1e-5, atol=1e-6)
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, noise, refused
+from support import assert_close, noise, refused, slow
 
 import optax_rms
 from optax_rms.interop import convert_state, from_keras, from_torch
@@ -358,6 +358,7 @@ def test_from_keras_refuses_anything_else():
         from_keras(saved(), to_params)
 
 
+@slow
 def test_the_package_imports_no_other_framework():
     code = "import sys, optax_rms; assert not {'torch', 'keras', 'flax'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

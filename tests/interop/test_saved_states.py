@@ -20,6 +20,7 @@ from saved_runs import DATA, RUNS, SCHEDULE, inputs
 from support import (
     STORAGES,
     assert_is_a_refusal,
+    quick,
     scan,
     versioned,
 )
@@ -66,6 +67,7 @@ def assert_known_steps(tx, params, grads, state, expected, rtol):
 
 
 @pytest.mark.parametrize("name", TXS)
+@quick(4)
 def test_flax_files_of_format_1(name):
     saved = serialization.msgpack_restore((DIRECTORY / f"{name}.msgpack").read_bytes())
     tx, params = TXS[name], saved["params"]
@@ -116,6 +118,7 @@ SAVED = [
         for version, name in sorted(SAVED)
     ],
 )
+@quick(8)
 def test_every_library_s_file_opens_or_fails(archives, version, name):
     directory, tx = archives / f"format{version}" / name, RUNS[name]()
     params, _, grads = inputs(name)

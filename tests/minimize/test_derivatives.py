@@ -26,6 +26,7 @@ def exact_ridge(y, penalty):
 
 @versioned
 @each_mode
+@slow
 def test_in_the_data_and_in_what_the_loss_closes_over(derivative, x64):
     def fitted(y, penalty):
         result = minimize(lambda w, y: ridge(w, y, penalty), np.ones(3), y, has_aux=True)
@@ -46,6 +47,7 @@ def test_second_derivatives_under_jit_and_vmap(x64):
 
 
 @each_mode
+@slow
 def test_in_the_bounds(derivative):
     def fitted(low, high):
         def fun(w):
@@ -59,6 +61,7 @@ def test_in_the_bounds(derivative):
 
 
 @each_mode
+@slow
 def test_they_are_nan_where_the_fit_did_not_converge(derivative):
     def fitted(a, start, steps):
         result = minimize(lambda x: 1 + (x - a) ** 2, start, max_steps=steps)
@@ -91,6 +94,7 @@ def test_a_direction_that_the_loss_ignores_has_no_part_in_them(size):
     assert not (abs(first) > 2).any() and (size > 512 or np.isfinite(first).all())
 
 
+@slow
 def test_weights_that_appear_only_together_share_the_change(float32_first):
     t, factors = np.linspace(0, 4, 40), np.array([0.3, 700, 2])
 
@@ -159,6 +163,7 @@ def test_a_rule_that_only_the_data_pass_through_is_never_stale():
 
 
 @each_mode
+@slow
 def test_through_a_callback(derivative, x64):
     @jax.custom_vjp
     def exp(x):
@@ -175,6 +180,7 @@ def test_through_a_callback(derivative, x64):
 
 
 @each_mode
+@slow
 def test_above_the_matrix_size(derivative):
     y = np.cumsum(noise(600))
 

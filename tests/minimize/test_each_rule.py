@@ -147,6 +147,7 @@ def test_a_weak_direction_among_many_does_not_hide_a_plateau():
 
 
 @pytest.mark.parametrize("variant", ["matrix", "irprop+"])
+@slow
 def test_many_correlated_features_get_their_standard_errors(variant):
     x = np.cumsum(noise(600, 150), 1) / 12
     labels = x @ noise(150, seed=1) > 0

@@ -44,6 +44,7 @@ def test_a_group_with_no_events_is_flat_and_is_named(float32_first):
         assert "in params['groups']." in result.message
 
 
+@slow
 def test_separated_points_have_no_minimum(float32_first):
     def loss(w, x, labels):
         logits = x @ w[1:] + w[0]

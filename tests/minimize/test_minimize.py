@@ -9,6 +9,7 @@ from support import (
     VARIANTS,
     assert_close,
     noise,
+    quick,
     slow,
 )
 
@@ -58,6 +59,7 @@ def test_it_returns_the_best_point_that_it_saw():
         pytest.param(None, "irprop+", marks=slow),
     ],
 )
+@quick(1)
 def test_a_fit_goes_on_from_its_state(first, then):
     def fun(w):
         return (w - 1e3) ** 2
@@ -219,12 +221,14 @@ def test_only_parameters_are_fitted():
 X = np.linspace(-1, 1, 30, dtype="f")[:, None]
 
 
+@slow
 def test_an_equinox_network():
     model = eqx.nn.MLP(1, 1, 4, 1, activation=jnp.tanh, key=jax.random.key(0))
     result = minimize(lambda m: jnp.mean((jax.vmap(m)(X) - X**2) ** 2), model, max_steps=300)
     assert result.value < 1e-4 and result.params(X[0]) == pytest.approx(1, abs=0.03)
 
 
+@slow
 def test_an_nnx_network_with_dropout_and_statistics():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)

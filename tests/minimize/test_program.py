@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, compilations, noise, versioned
+from support import assert_close, compilations, noise, slow, versioned
 
 from optax_rms import minimize
 from optax_rms._minimize.program import trace
@@ -82,6 +82,7 @@ def test_a_rule_that_reads_a_changed_variable():
         assert (minimize(fun, 3.0, max_steps=20).params < 2.9) == (sign > 0)
 
 
+@slow
 def test_the_cache_keeps_no_data():
     data = jnp.arange(3.0)
     minimize(lambda w, y: jnp.sum((w - y) ** 2), jnp.ones(3), data).params.block_until_ready()

@@ -45,6 +45,7 @@ def test_a_likelihood_as_in_statsmodels(wrap):
 
 
 @versioned
+@slow
 def test_a_tree_under_vmap_inside_and_out():
     def fit(y):
         def loss(p):
@@ -96,6 +97,7 @@ def test_a_fit_that_did_not_converge_has_none_until_it_goes_on():
     assert np.isfinite(minimize(squares, result.params, state=result.state).covariance("nll")).all()
 
 
+@slow
 def test_a_bent_valley_gives_the_right_errors_or_nan():
     t, truth = np.linspace(1, 60, 64), np.array([2.6, 5.6e-9, 0.0577])
     temperatures, model = (
@@ -117,6 +119,7 @@ def test_a_bent_valley_gives_the_right_errors_or_nan():
     assert not (np.abs(np.array(errors) - 1) > 0.03).any()
 
 
+@slow
 def test_they_have_no_derivative_rather_than_one_of_zero():
     def error(y):
         return minimize(squares, np.zeros(3), X, y).standard_errors("nll")[0]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.scipy.special import xlogy
 from problems import CLASSICS, X, Y, absolute_deviations, rosenbrock
-from support import assert_close, noise, slow, versioned
+from support import assert_close, noise, quick, slow, versioned
 
 from optax_rms import minimize
 
@@ -84,6 +84,7 @@ MINIMA = {
         "no gradient where fixed",
     ],
 )
+@quick(2)
 def test_it_finds_a_minimum_and_says_so(name, float32_first):
     fun, start, options, least = MINIMA[name]
     result = minimize(fun, start, **options)
@@ -105,6 +106,7 @@ SADDLES = {
 
 
 @each_name(SADDLES, ["twins", "a curve of minima"])
+@quick(1)
 def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, float32_first):
     fun, start, least = SADDLES[name]
     least = np.linalg.lstsq(T[:, None], T**2)[1][0] / len(T) if least is None else least
@@ -142,6 +144,7 @@ def test_each_other_way_to_end(fun, start, options, status):
     [(2000, "irprop+", "float32"), (2_460_000, None, "float32"), (2_460_000, None, "float64")],
     indirect=["float32_first"],
 )
+@quick(1)
 def test_a_line_against_dates(first_day, variant, float32_first):
     t, y = first_day + DAYS, 10 + 0.03 * DAYS + 0.1 * np.sin(DAYS**2)
     least = np.mean((np.polyval(np.polyfit(DAYS, y, 1), DAYS) - y) ** 2)
@@ -241,6 +244,7 @@ TARGETS, STIFFNESS = noise(LARGE), np.logspace(-3, 3, LARGE)
     ],
 )
 @pytest.mark.parametrize("variant", [None, pytest.param("kronecker", marks=slow)])
+@quick(1)
 def test_above_the_matrix_size(rest, least, variant, float32_first):
     def fun(p):
         return 1 + jnp.sum(STIFFNESS * (p["many"] - TARGETS) ** 2) + rest(*p["two"])

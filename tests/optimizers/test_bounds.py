@@ -16,6 +16,7 @@ from support import (
     each_variant,
     following,
     noise,
+    quick,
     scan,
     steps,
     versioned,
@@ -41,6 +42,7 @@ def bounded_walk(start, grads, low, high, first, variant):
 )
 @given(st.integers(0, 2**16))
 @versioned
+@quick(4)
 def test_weights_stay_within_their_bounds_exactly(variant, dtype, grad_dtype, seed):
     with jax.enable_x64(dtype == "float64"):
         rng, wide = np.random.default_rng(seed), "float64" if dtype == "float64" else "float32"
@@ -73,6 +75,7 @@ def test_an_undo_takes_back_what_was_really_moved(variant, storage):
 
 @each_variant
 @pytest.mark.parametrize("options", [{"bounds": (-99.0, 99.0)}, {"retreat": True}], ids=str)
+@quick(3)
 def test_options_that_never_act_change_no_step(x64, variant, options):
     grads, values = np.float64(noise(40, 6)), noise(40)
     actual = steps(rprop(0.1, variant=variant, **options), grads, float, values)
@@ -89,6 +92,7 @@ def test_bounds_may_be_a_prefix_with_arrays_lists_and_none():
 
 @each_variant
 @each_rprop_storage
+@quick(3)
 def test_each_parameter_may_have_its_own_sizes(variant, storage):
     first, low = {"a": 2.0**-20, "b": np.float32([1, 4])}, {"a": 2.0**-21, "b": 0.5}
     high = {"a": 2.0**-18, "b": np.float32([2, 16])}
@@ -186,6 +190,7 @@ def test_bad_options(options, message):
     ],
     ids=str,
 )
+@quick(3)
 def test_leaves_that_differ_in_one_option_do_not_share_it(variant, options):
     grads = np.float32([1] * 5 + [-1, 1] * 6 + [-1] * 20)
     both, _ = scan(

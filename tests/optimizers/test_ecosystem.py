@@ -20,6 +20,7 @@ from support import (
     assert_is_a_refusal,
     each,
     noise,
+    quick,
     scan,
     tree,
     versioned,
@@ -56,6 +57,7 @@ def nnx():
 
 
 @each(LAYOUTS | MATRICES)
+@quick(1)
 def test_flax_nnx(make, nnx):
     mesh = mesh_of(AxisType.Auto)
     with jax.set_mesh(mesh):
@@ -91,6 +93,7 @@ def test_flax_nnx_state_can_be_read_and_converted(nnx):
 
 
 @each(LAYOUTS | MATRICES)
+@quick(1)
 def test_flax_linen_with_partitioning(make):
     mesh = mesh_of(AxisType.Auto)
     init = linen.with_partitioning(linen.initializers.lecun_normal(), ("x", "y"))
@@ -122,6 +125,7 @@ def test_flax_linen_with_partitioning(make):
 
 
 @each(LAYOUTS | MATRICES | {"matrix": optax_rms.matrix_rprop(0.1, retreat=True)})
+@quick(1)
 def test_equinox(make, tmp_path):
     model = eqx.nn.MLP(4, 4, 16, 1, key=jax.random.key(0))
     fresh = state = make.init(eqx.filter(model, eqx.is_array))
@@ -150,6 +154,7 @@ def through_orbax(directory, saved, like):
 
 
 @each(LAYOUTS | MATRICES)
+@quick(1)
 def test_orbax_resumes_on_another_mesh_bit_for_bit(make, tmp_path):
     jitted, first = jax.jit(partial(step, make)), partial(shard, mesh=mesh_of(AxisType.Auto))
     saved = train(jitted, jax.jit(make.init)(first(sample(0))), first)

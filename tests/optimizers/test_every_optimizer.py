@@ -20,6 +20,7 @@ from support import (
     needs_params,
     noise,
     options_of,
+    quick,
     scan,
     tree,
     versioned,
@@ -59,6 +60,7 @@ def loop(update, state):
 
 
 @each(ALL | CHAINS)
+@quick(6)
 def test_eager(make):
     tx = make(RATE)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
@@ -66,6 +68,7 @@ def test_eager(make):
 
 
 @each(KINDS | CHAINS)
+@quick(3)
 def test_jit_with_donation_traces_once(make):
     tx, traces = make(RATE), []
 
@@ -84,6 +87,7 @@ def test_jit_with_donation_traces_once(make):
 
 
 @each(KINDS)
+@quick(2)
 def test_vmap_over_hyperparameters(make):
     batched = jax.vmap(lambda rate: scan(make(rate), PARAMS, GRADS)[0])(jnp.array([0.5, RATE]))
     first, second = (jax.tree.map(lambda u, i=i: u[i], batched) for i in range(2))
@@ -106,6 +110,7 @@ def test_grad_through_a_step(make):
 @each(ALL | CHAINS)
 @pytest.mark.parametrize(("is_x64", "is_injected"), [(False, True), (True, False)])
 @versioned
+@quick(24)
 def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
     is_full = "storage" not in options_of(make)
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32] + [jnp.float64] * (is_x64 and is_full)
@@ -123,6 +128,7 @@ def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
 
 
 @each(KINDS | STAGES | PRESETS)
+@quick(4)
 def test_inject_hyperparams(make):
     tx = optax.inject_hyperparams(make)(RATE)
     rtol = 1e-4 if "storage" not in options_of(make) else 0.01
@@ -130,6 +136,7 @@ def test_inject_hyperparams(make):
 
 
 @each(KINDS)
+@quick(2)
 def test_chain_inside_apply_if_finite_skips_a_bad_step(make):
     tx = optax.apply_if_finite(optax.chain(optax.scale(0.5), make(RATE)), 3)
     grads = jax.tree.map(lambda g: np.insert(2 * g, 2, np.nan, axis=0), GRADS)
@@ -138,6 +145,7 @@ def test_chain_inside_apply_if_finite_skips_a_bad_step(make):
 
 
 @each(KINDS)
+@quick(2)
 def test_multi_steps(make):
     accumulating = optax.MultiSteps(make(RATE), 2)
     tx = optax.GradientTransformationExtraArgs(accumulating.init, accumulating.update)
@@ -147,6 +155,7 @@ def test_multi_steps(make):
 
 
 @each(KINDS)
+@quick(2)
 def test_masked_and_partition(make):
     masked = optax.masked(make(RATE), {"bias": True, "kernel": False})
     txs = {"ours": make(RATE), "sgd": optax.sgd(-1.0), "unused": make(RATE)}
@@ -204,6 +213,7 @@ def test_params_are_optional(make):
 
 
 @each({name: make for name, make in (RULES | PRESETS).items() if "rprop" not in name})
+@quick(4)
 def test_a_schedule_adds_the_only_count(make):
     if options_of(make).get("bias_correction"):
         make = lambda rate, make=make: make(rate, bias_correction=False)  # noqa: E731
@@ -213,6 +223,7 @@ def test_a_schedule_adds_the_only_count(make):
 
 @each(ALL | CHAINS)
 @versioned
+@quick(5)
 def test_lowers_for_cpu_cuda_and_tpu(make):
     tx, params = make(RATE), optax.tree.cast(PARAMS, jnp.bfloat16)
 
@@ -244,6 +255,7 @@ SETTINGS = {
 
 
 @each(FULL)
+@quick(3)
 def test_derivatives_match_finite_differences(x64, make):
     numbers = SETTINGS[getattr(make, "func", make)] | {
         name: value for name, value in options_of(make).items() if isinstance(value, float)

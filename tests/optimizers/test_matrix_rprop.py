@@ -10,7 +10,7 @@ import reference
 from problems import rosenbrock
 from scipy.optimize import rosen_der
 from sklearn.datasets import load_digits
-from support import assert_close, following, noise, scan, slow, tree, walk
+from support import assert_close, following, noise, quick, scan, slow, tree, walk
 
 from optax_rms import kronecker_rprop, matrix_rprop, read_state, rprop, step_sizes, write_state
 from optax_rms.interop import convert_state
@@ -22,6 +22,7 @@ def descending(fun):
 
 @pytest.mark.parametrize("size", [1, 3, 40])
 @pytest.mark.parametrize("settings", [(None, 0.2, 1.2), (0.3, 0.7, 1.5)], ids=str)
+@quick(6)
 def test_follows_the_formula(each_precision, size, settings):
     start, grads = (
         noise(size).astype(each_precision),
@@ -81,6 +82,7 @@ def test_units_do_not_matter(units, loss):
     ],
     ids=["zero", "minimum", "flat", "flat and kinked"],
 )
+@quick(1)
 def test_the_steps_stay_finite_for_100_000_steps(fun, float32_first):
     path, sizes = walk(matrix_rprop(), jnp.array([1.0, 2.0, 3.0]), descending(fun), 100_000)
     assert np.isfinite(path).all() and np.isfinite(sizes).all() and (sizes > 0).all()
@@ -102,6 +104,7 @@ def test_a_held_weight_s_step_does_not_grow(make):
 
 @pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
 @pytest.mark.parametrize("rows", [200, pytest.param(1797, marks=slow)])
+@quick(1)
 def test_a_softmax_s_intercepts_do_not_follow_rounding_errors(make, rows):
     x, labels = (np.float32(load_digits().data[:rows]), load_digits().target[:rows])
     x = x if rows > 200 else x[:, 2::8]

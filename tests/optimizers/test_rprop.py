@@ -16,6 +16,7 @@ from support import (
     each_rprop_storage,
     each_variant,
     noise,
+    quick,
     scan,
     steps,
     tree,
@@ -72,6 +73,7 @@ def test_ignores_the_scale_of_the_gradient(variant, grads, values, settings, exp
 @each_variant
 @pytest.mark.parametrize("storage", ["full", "16bit"])
 @given(signs, losses, settings)
+@quick(3)
 def test_step_sizes_stay_within_bounds(variant, storage, grads, values, settings):
     _, sizes = run(grads, values, settings, variant, storage)
     assert np.float32(settings["min_step_size"]) <= sizes.min()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ALL, KINDS, MATRIX, assert_close, each, noise, scan, tree, versioned
+from support import ALL, KINDS, MATRIX, assert_close, each, noise, quick, scan, tree, versioned
 
 from optax_rms import read_state, reset_state, rmsprop, step_sizes
 
@@ -31,6 +31,7 @@ APART["chain"] = lambda rate: optax.chain(optax.trace(0.5), rmsprop(rate), optax
 
 
 @each(APART)
+@quick(4)
 def test_a_reset_weight_steps_as_a_new_one_and_the_rest_go_on(make):
     tx, where = make(0.1), {"bias": True, "kernel": COLUMN}
     _, state = scan(tx, PARAMS, BEFORE)
@@ -40,6 +41,7 @@ def test_a_reset_weight_steps_as_a_new_one_and_the_rest_go_on(make):
 
 
 @each(KINDS | {"matrix": MATRIX["matrix"]})
+@quick(3)
 def test_all_or_nothing(make):
     tx = make(0.1)
     _, state = scan(tx, PARAMS, BEFORE)
