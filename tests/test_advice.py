@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import reference
-from support import assert_close, noise, refused, scan, slow, steps
+from support import assert_close, noise, quick, refused, scan, slow, steps
 
 import optax_rms
 from optax_rms import (
@@ -107,6 +107,7 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize(("words", "bad", "good", "expected"), SETTINGS)
+@quick(5)
 def test_a_setting(words, bad, good, expected):
     with refused(words):
         bad()

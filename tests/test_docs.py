@@ -90,6 +90,7 @@ def test_the_readme_s_loop_finds_the_minimum():
 
 
 @docstrings(with_peers=False)
+@quick(12)
 def test_docstring_example(name):
     run_docstring(name)
 
@@ -116,7 +117,7 @@ def test_an_equinox_layer_grows(recipes):
 
 
 @pytest.mark.parametrize("make", [optax_rms.matrix_rprop, optax_rms.kronecker_rprop])
-@quick(1)
+@slow
 def test_a_matrix_rule_starts_afresh_in_a_grown_layer(recipes, make):
     tx, narrow, wide = make(0.1), [noise(2, 3), noise(3)], [noise(2, 4), noise(4)]
     _, state = tx.update(narrow, tx.update(narrow, tx.init(narrow))[1])
@@ -128,7 +129,7 @@ def test_the_manual_is_short():
 
 
 @pytest.mark.parametrize("name", ["dqn", "a2c_like_tensorflow", "laprop", "rprop"])
-@quick(1)
+@slow
 def test_the_recipes_hold_with_each_optimizer(recipes, name):
     tx, params, wider = (
         recipes.get(name) or optax_rms.rprop(0.01),

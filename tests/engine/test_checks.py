@@ -94,6 +94,7 @@ def test_a_message_about_many_leaves_stays_short():
 
 
 @each(RULES)
+@quick(5)
 def test_updates_go_to_their_own_leaves_whatever_order_the_containers_have(make):
     tx, params = make(0.1), OrderedDict(c=1.0, b=1.0, a=1.0)
     grads = {"a": 1.0, "b": None, "c": -1.0}

@@ -76,6 +76,7 @@ def test_rearranging_commutes_with_a_step(make, change, seed):
 @each(RULES)
 @few
 @seeds
+@quick(6)
 def test_one_element_never_affects_another(make, seed):
     run = runner(make)
     params, grads, rng = two_leaves(seed), two_leaves(seed + 1, 6), np.random.default_rng(seed)

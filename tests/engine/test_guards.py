@@ -116,6 +116,7 @@ def test_clean_gradients_make_no_nan_on_the_way(make):
 @pytest.mark.parametrize("storage", ["full", "16bit"])
 @pytest.mark.parametrize("options", [{}, {"nesterov": True}, {"centered": True}], ids=str)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
+@quick(4)
 def test_momentum_survives_a_bad_gradient(storage, options, bad):
     tx = optax.chain(rmsprop(0.1, momentum=0.9, storage=storage, **options), optax.zero_nans())
     expected = np.insert(steps(tx, [1, 2, 3, 2]), 3, 0)

@@ -20,6 +20,7 @@ from support import (
     on_the_cpu,
     quick,
     scan,
+    slow,
     versioned,
 )
 
@@ -109,6 +110,7 @@ def test_a_mesh_axis_of_one_device():
 
 @each(TXS)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@quick(5)
 def test_init_with_no_mesh_in_context(make, axis_type):
     params = shard(sample(0), mesh_of(axis_type))
     for init in (make.init, jax.jit(make.init)):
@@ -130,6 +132,7 @@ def test_in_shard_map(make, check_vma):
     check(tx, jax.jit(mapped), state, mesh)
 
 
+@slow
 def test_convert_state_takes_the_sharding_of_like():
     params, tx = shard(sample(0), mesh_of(AxisType.Auto)), TXS["rmsprop-8bit"]
     state = convert_state(on_one_device(TXS["rmsprop"])[1], tx.init(params))
@@ -164,6 +167,7 @@ def test_write_state_keeps_the_sharding(make, axis_type, compile_):
     [clip_by_global_norm(1.0), rprop(0.1, retreat=True, min_step_size=dict.fromkeys(SPECS, 0.01))],
     ids=["clipping", "retreat"],
 )
+@quick(1)
 def test_what_looks_at_all_gradients_sees_every_shard(tx, axis_type):
     mesh = mesh_of(axis_type)
     expected = on_one_device(tx)[0]

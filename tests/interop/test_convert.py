@@ -199,6 +199,7 @@ def test_a_retreat_goes_on():
 
 
 @pytest.mark.parametrize("tx", [heavy(0.1, storage="16bit"), rprop(0.1), optax_rms.smorms3(0.1)])
+@quick(1)
 def test_an_added_parameter_starts_afresh(tx):
     tx = optax.chain(optax.trace(0.5), tx)
     grown, after = (t | {"head": t["bias"]} for t in (PARAMS, AFTER))
@@ -268,6 +269,7 @@ def test_what_cannot_be_carried_is_an_error(old, new, message):
         ),
     ],
 )
+@quick(2)
 def test_after_the_advice_the_run_is_as_if_it_had_always_been_the_new_one(words, old, new, advised):
     with pytest.raises(ValueError, match=words):
         moved(old, new)

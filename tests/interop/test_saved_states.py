@@ -118,7 +118,7 @@ SAVED = [
         for version, name in sorted(SAVED)
     ],
 )
-@quick(8)
+@quick(3)
 def test_every_library_s_file_opens_or_fails(archives, version, name):
     directory, tx = archives / f"format{version}" / name, RUNS[name]()
     params, _, grads = inputs(name)

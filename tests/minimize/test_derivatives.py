@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, noise, slow, versioned
+from support import assert_close, noise, quick, slow, versioned
 
 from optax_rms import minimize
 
@@ -71,6 +71,7 @@ def test_they_are_nan_where_the_fit_did_not_converge(derivative):
     assert_close(np.array(derivative(fitted, (0, 1))(9.0, 1.0, 999)), np.diag([1, 0]), atol=2e-3)
 
 
+@slow
 def test_an_unused_weight_has_a_derivative_of_zero_and_a_flat_minimum_has_none():
     def slope(fun):
         return jax.jacrev(lambda a: minimize(fun, jnp.zeros(2), a).params)(0.0)
@@ -140,6 +141,7 @@ def newton(w):
     ("solver", "penalty"),
     [(bisection, 0.1), (bisection, 1000.0), pytest.param(newton, 0.1, marks=slow)],
 )
+@quick(1)
 def test_through_a_solver_whose_own_derivative_is_wrong_or_missing(solver, penalty, float32_first):
     root = jax.custom_vjp(solver)  # of x³ + x = w
     root.defvjp(lambda w: 2 * (solver(w),), lambda x, bar: (bar / (3 * x**2 + 1),))
@@ -154,6 +156,7 @@ def test_through_a_solver_whose_own_derivative_is_wrong_or_missing(solver, penal
 
 
 @versioned
+@slow
 def test_a_rule_that_only_the_data_pass_through_is_never_stale():
     through = jax.custom_jvp(lambda a: a)
     through.defjvp(lambda a, dot: (a[0], factor * dot[0]))

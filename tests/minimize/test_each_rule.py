@@ -38,6 +38,7 @@ def test_a_plateau_that_ends_just_before_a_bound():
     assert status_at(fun, 1, bounds=box) == "stalled where flat"
 
 
+@slow
 def test_a_minimum_just_inside_a_bound_keeps_its_standard_error():
     result = minimize(lambda w: 1 + (w - 1e-4) ** 2 / 2, 1.0, bounds=(0, None), tolerance=0.0)
     assert result.converged and result.standard_errors("nll") == pytest.approx(1, rel=1e-3)
@@ -74,6 +75,7 @@ def test_a_tail_that_is_just_above_the_noise():
         assert status_at(lambda w: 1 + jnp.exp(-w), start) != "converged"
 
 
+@slow
 def test_three_decays_whose_valley_is_bent_in_several_directions():
     def fun(w, y):
         return jnp.sum((jnp.exp(-T[:, None] * w[1::2]) @ w[::2] - y) ** 2)

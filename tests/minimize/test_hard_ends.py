@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits, load_iris
-from support import assert_close, slow
+from support import assert_close, quick, slow
 
 from optax_rms import minimize
 
@@ -76,6 +76,7 @@ def test_a_divergence_whose_terms_cancel(float32_first):
         assert_close(jax.nn.softmax(result.params), p, rtol=1e-3)
 
 
+@slow
 def test_a_line_against_one_day_of_julian_dates(x64):
     for rng in draws(20):
         t, y = rng.uniform(size=30), rng.normal(5, 1, 30)
@@ -129,6 +130,7 @@ def test_a_softmax_with_free_intercepts(pixels, float32_first):
 
 
 @pytest.mark.parametrize("idle", [lambda w: 0, lambda w: 0 * w], ids=["unread", "times zero"])
+@quick(1)
 def test_the_loss_is_never_called_outside_the_bounds(idle):
     seen = []
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, noise, slow, versioned
+from support import assert_close, noise, quick, slow, versioned
 
 from optax_rms import minimize
 
@@ -28,6 +28,7 @@ def test_a_callback_that_vmap_cannot_take():
     assert_close(result.params, np.log([2, 2]))
 
 
+@slow
 def test_a_loss_that_reads_a_reference():
     target = jax.new_ref(jnp.array([1.0, 2.0]))
     for expected in ([1, 2], [2, 4]):
@@ -73,6 +74,7 @@ def test_a_while_loop_gets_a_way_out_that_works():
 
 
 @pytest.mark.parametrize("chosen", [None, "bfloat16"])
+@quick(1)
 def test_products_are_traced_at_the_highest_precision_unless_one_was_chosen(chosen):
     a, y = noise(40, 3), noise(40, seed=1)
 

@@ -103,6 +103,7 @@ def test_it_takes_rprop_s_settings(options):
 
 
 @pytest.mark.parametrize("variant", ["matrix", "kronecker"])
+@quick(1)
 def test_the_answer_does_not_depend_on_the_units(variant):
     x, y = noise(30, 3), noise(30, 2, seed=1)
 

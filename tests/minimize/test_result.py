@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from support import assert_close, noise, slow, versioned
+from support import assert_close, noise, quick, slow, versioned
 from test_verdict import first_derivative_only
 
 from optax_rms import minimize
@@ -38,6 +38,7 @@ def test_least_squares_as_in_statsmodels(float32_first):
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, first_derivative_only], ids=["plain", "reverse only"]
 )
+@quick(1)
 def test_a_likelihood_as_in_statsmodels(wrap):
     expected = sm.GLM(COUNTS, X, sm.families.Poisson()).fit()
     result = minimize(wrap(poisson), np.float32([0.1, 0.1, 0.001]))
@@ -157,6 +158,7 @@ def test_with_no_whole_hessian_the_error_says_how_to_get_one():
         (lambda b: 1 + jnp.exp(-b).sum(), "flat, in params['b']."),
     ],
 )
+@quick(1)
 def test_the_message_names_the_parameters(rest, words):
     result = minimize(lambda p: (p["a"] - 2) ** 2 + rest(p["b"]), {"a": 1.0, "b": np.ones(2)})
     assert words in result.message

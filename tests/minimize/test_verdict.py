@@ -132,6 +132,7 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, float32_first):
         pytest.param(absolute_deviations, np.zeros(10), {}, "stalled at a kink", marks=slow),
     ],
 )
+@quick(4)
 def test_each_other_way_to_end(fun, start, options, status):
     result = minimize(fun, start, **options)
     assert str(result.status) == status and not result.converged
@@ -209,6 +210,7 @@ def first_derivative_only(fun):
     ("fun", "start", "least"),
     [(lambda w: 1 + rosenbrock(w), [-1.2, 1], 1), (SADDLES["a pass"][0], [1, 0], 0)],
 )
+@quick(1)
 def test_a_loss_with_only_a_first_derivative(fun, start, least):
     result = minimize(first_derivative_only(fun), np.float32(start))
     assert result.converged and result.value == pytest.approx(least, abs=1e-5)

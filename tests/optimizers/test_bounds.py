@@ -134,6 +134,7 @@ def test_each_failure_halves_the_last_move_of_every_weight(variant, bad):
 @versioned
 @each_rprop
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@quick(2)
 def test_a_retreat_ends_at_the_good_point_exactly(make, dtype):
     start = jnp.array([1e-9, 1.01, -3.3], dtype)
     gradient = lambda w, t: (jnp.where(t > 0, jnp.nan, 1.0), jnp.ones_like(w))  # noqa: E731
@@ -142,6 +143,7 @@ def test_a_retreat_ends_at_the_good_point_exactly(make, dtype):
 
 
 @each_rprop
+@quick(1)
 def test_with_nowhere_to_go_back_to_the_failure_shows(make):
     tx = make(1.0, retreat=True)
     assert np.isnan(tx.update(np.nan, tx.init(5.0), 5.0)[0])

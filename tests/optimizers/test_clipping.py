@@ -6,6 +6,7 @@ import pytest
 from support import (
     assert_close,
     noise,
+    quick,
     tree,
     versioned,
 )
@@ -47,6 +48,7 @@ def test_a_gradient_under_the_limit_is_unchanged():
     ],
 )
 @pytest.mark.parametrize(("batched", "size"), [(False, 50), (True, 50), (False, 2**16 + 20)])
+@quick(10)
 def test_squares_that_leave_the_range(dtype, scale, max_norm, batched, size):
     with jax.enable_x64(dtype == "float64"):
         grads = jnp.asarray(scale * np.float64(noise(size)) * (50 / size) ** 0.5, dtype)

@@ -22,6 +22,7 @@ from support import (
     noise,
     quick,
     scan,
+    slow,
     tree,
     versioned,
 )
@@ -57,7 +58,7 @@ def nnx():
 
 
 @each(LAYOUTS | MATRICES)
-@quick(1)
+@slow
 def test_flax_nnx(make, nnx):
     mesh = mesh_of(AxisType.Auto)
     with jax.set_mesh(mesh):
@@ -187,6 +188,7 @@ MIXED_UP = [
     + [(*pair, "equinox") for pair in MIXED_UP[:-2]],  # the last two have the same dtypes in order
 )
 @pytest.mark.parametrize("params", [tree(), noise(3)], ids=["tree", "array"])
+@quick(30)
 def test_another_format_is_never_cast_silently(old, new, params, library, tmp_path):
     saved, like = old.init(params), new.init(params)
     try:

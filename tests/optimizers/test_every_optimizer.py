@@ -96,6 +96,7 @@ def test_vmap_over_hyperparameters(make):
 
 
 @each({k: make for k, make in RULES.items() if k.startswith("rmsprop") and not needs_params(make)})
+@quick(2)
 def test_grad_through_a_step(make):
     def slope(tx):
         _, state = scan(tx, PARAMS, GRADS)
@@ -192,6 +193,7 @@ def test_odd_trees(make):
 
 
 @each({name: make for name, make in (KINDS | CHAINS).items() if name not in MATRIX})
+@quick(4)
 def test_a_none_gradient_leaves_its_state_alone(make):
     tx = make(RATE)
     _, before = tx.update(grads_at(0), tx.init(PARAMS), PARAMS, value=0.0)
@@ -206,6 +208,7 @@ def test_a_none_gradient_leaves_its_state_alone(make):
 
 
 @each({name: make for name, make in (RULES | STAGES).items() if not needs_params(make)})
+@quick(3)
 def test_params_are_optional(make):
     tx = make(RATE)
     updates, _ = tx.update(grads_at(0), tx.init(PARAMS), value=0.0)

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import reference
-from support import assert_close, compilations, following, noise, scan, tree, walk
+from support import assert_close, compilations, following, noise, quick, scan, tree, walk
 
 from optax_rms import kronecker_rprop, rprop, step_sizes, write_state
 from optax_rms.interop import convert_state
@@ -27,6 +27,7 @@ def assert_follows_the_formula(grads, settings, tolerance):
 
 
 @pytest.mark.parametrize("settings", [(), (0.3, 0.7, 1.5, 0.2)], ids=str)
+@quick(1)
 def test_follows_the_formula(float32_first, settings):
     grads = stream(SHAPES, 25, float32_first)
     grads[2][5:9, 1], grads[5][9:12, :, :, 0], grads[4][14] = 0, 0, 0

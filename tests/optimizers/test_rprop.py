@@ -81,6 +81,7 @@ def test_step_sizes_stay_within_bounds(variant, storage, grads, values, settings
 
 
 @each_variant
+@quick(2)
 def test_16_bits_keep_the_signs_and_each_adaptation(variant):
     rises = np.random.default_rng(0).random((400, 64)) < np.linspace(0.3, 1, 64)
     grads, values = np.where(rises, 1, -1).astype(np.float32), noise(400)
@@ -184,6 +185,7 @@ def test_optax_finds_the_step_sizes():
 
 @each_variant
 @each_rprop_storage
+@quick(3)
 def test_a_ceiling_that_anneals_past_zero_wins(variant, storage):
     ceiling = lambda count: optax.linear_schedule(1.0, 0.0, 1000)(count) - 5e-8  # noqa: E731
     tx = optax.inject_hyperparams(rprop)(

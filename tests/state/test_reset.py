@@ -65,6 +65,7 @@ def test_with_bias_correction_a_mean_square_is_as_old_as_the_count():
 
 
 @each({name: MATRIX[name] for name in ("matrix-bounded", "kronecker-bounded")})
+@quick(1)
 def test_a_matrix_rule_restarts_the_steps_and_has_no_point_to_retreat_to(make):
     tx = make(0.1)
     _, state = scan(tx, PARAMS, BEFORE)
