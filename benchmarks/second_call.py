@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -56,9 +57,10 @@ def seconds(function, *args):
     return time.perf_counter() - start
 
 
-def long_loss(p):
+def long_loss(p, shift):
     """A curve that is summed by a Python loop, which makes a long program."""
-    return sum((p[0] * jnp.exp(-p[1] * t) + p[2] - 2 / (1 + t)) ** 2 for t in np.linspace(0, 4, 99))
+    times = np.linspace(0, 4, 99)
+    return sum((p[0] * jnp.exp(-p[1] * t) + p[2] - shift - 2 / (1 + t)) ** 2 for t in times)
 
 
 if __name__ == "__main__":
@@ -75,6 +77,10 @@ if __name__ == "__main__":
     for name in CONTESTANTS:
         first, later = (1e3 * np.median(times[name]) for times in (firsts, laters))
         print(f"| {name} | {first:.0f} | {later:.1f} |")
-    gradient = seconds(jax.jit(jax.grad(long_loss)), TASK.start)
-    fit = seconds(optax_rms.minimize, long_loss, TASK.start)
+    pairs = []
+    for shift in range(5):  # a new constant makes a new program
+        loss = partial(long_loss, shift=float(shift))
+        calls = jax.jit(jax.grad(loss)), partial(optax_rms.minimize, loss)
+        pairs.append([seconds(call, TASK.start) for call in calls])
+    gradient, fit = np.median(pairs, axis=0)
     print(f"\nA long loss takes {gradient:.1f} s for a gradient, and {fit:.1f} s for a fit.")

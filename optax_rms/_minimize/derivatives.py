@@ -131,9 +131,8 @@ def _clear_of_unused(model: Model, is_curved: Array) -> Array:
 
     def cleared(directions: Array) -> Array:
         gram = weighted @ weighted.T + jnp.diag(~weighted.any(1))
-        return (
-            directions - jnp.linalg.solve(gram, weighted @ (directions * model.roots).T).T @ others
-        )
+        parts = jnp.linalg.solve(gram, weighted @ (directions * model.roots).T).T
+        return directions - parts @ others
 
     return when(weighted.any(), cleared, model.directions)
 

@@ -1,6 +1,7 @@
 """What `minimize` returns."""
 
 from collections import Counter
+from operator import itemgetter
 from textwrap import fill
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -40,9 +41,7 @@ class Result(NamedTuple):
         status = jax.device_get(self.status)
         messages, is_float64 = np.empty(np.shape(status.code), object), self.value.itemsize == 8
         for index in np.ndindex(messages.shape):
-            messages[index] = message_for(
-                jax.tree.map(lambda x, at=index: x[at], status), is_float64
-            )
+            messages[index] = message_for(jax.tree.map(itemgetter(index), status), is_float64)
         return messages[()]
 
     def standard_errors(self, loss: LossKind, rows: Scalar | None = None) -> Tree:
@@ -76,10 +75,8 @@ class Result(NamedTuple):
         is_bad = is_unknown | is_undetermined
         matrix = jnp.matmul(root.mT, root, precision="highest")
         matrix = nan_where(is_bad[..., None] | is_bad[..., None, :], matrix)
-        is_infinite = (is_undetermined & ~is_unknown)[..., None] & jnp.eye(
-            root.shape[-1], dtype=bool
-        )
-        return jnp.where(is_infinite, jnp.inf, matrix)
+        is_diagonal = jnp.eye(root.shape[-1], dtype=bool)
+        return jnp.where((is_undetermined & ~is_unknown)[..., None] & is_diagonal, jnp.inf, matrix)
 
     def _covariance_root(self, loss: LossKind, rows: Scalar | None) -> tuple[Array, Array, Array]:
         """R, where RᵀR is the covariance, and which parameters get NaN and inf."""

@@ -17,8 +17,6 @@ from optax_rms._minimize.rules import Rule
 from optax_rms._minimize.status import Mark, first_code
 from optax_rms._minimize.verdict import Tested, Verdict, judge, polish, restart_steps, unchecked
 
-_IDLE_ROUNDS = 2  # with no gain end the fit
-
 
 class _Fit(NamedTuple):
     round: Round
@@ -26,7 +24,6 @@ class _Fit(NamedTuple):
     checked: Point
     verdict: Verdict
     polished: Point
-    idle_rounds: Array
     goes_on: Array
 
 
@@ -79,10 +76,8 @@ def fit(
             (old.verdict._replace(is_still=no, has_converged=no), best),
         )
         has_gained = xp.minimum(best.value, polished.value) < old.best.value - verdict.margin
-        idle_rounds = xp.where(has_gained, 0, old.idle_rounds + 1)
         # A model that is too rough for derivatives gets one more try, from Newton's point.
-        is_final = verdict.has_converged & (verdict.tested.is_accurate | ~has_gained)
-        goes_on = ~is_final & (idle_rounds < _IDLE_ROUNDS)
+        goes_on = has_gained & ~(verdict.has_converged & verdict.tested.is_accurate)
         goes_on &= descent.is_sound(seen.task, best) & (steps < seen.task.max_steps)
 
         def restart(_: Round) -> Round:
@@ -90,18 +85,10 @@ def fit(
             return loss.compiled(descent.restarted)(rule, task, end, polished.weights, sizes)
 
         new = when(goes_on, restart, end)
-        return _Fit(new, best, near.point, verdict, polished, idle_rounds, goes_on)
+        return _Fit(new, best, near.point, verdict, polished, goes_on)
 
     no, nowhere, is_inside = xp.asarray(False), *on_host((first.best, first.goes_on))
-    start = _Fit(
-        first,
-        nowhere,
-        nowhere,
-        unchecked(nowhere.weights, is_dense),
-        nowhere,
-        xp.int32(0),
-        is_inside,
-    )
+    start = _Fit(first, nowhere, nowhere, unchecked(nowhere.weights, is_dense), nowhere, is_inside)
     return _outcome(seen, while_loop(lambda now: now.goes_on, one_round, start), is_dense)
 
 
@@ -113,7 +100,7 @@ def _outcome(problem: Problem, end: _Fit, is_dense: bool) -> Outcome:
     has_converged = verdict.has_converged & is_on_course
     is_unbounded = descent.has_run_off(task, best)
     is_flat, is_at_kink = findings.is_flat.any(), findings.is_at_kink.any()
-    is_stuck = (end.idle_rounds >= _IDLE_ROUNDS) | (verdict.is_still & (is_flat | is_at_kink))
+    is_stuck = verdict.is_still & (is_flat | is_at_kink)
     code = first_code(
         xp,
         {

@@ -95,7 +95,6 @@ def test_a_direction_that_the_loss_ignores_has_no_part_in_them(size):
     assert not (abs(first) > 2).any() and (size > 512 or np.isfinite(first).all())
 
 
-@slow
 def test_weights_that_appear_only_together_share_the_change(float32_first):
     t, factors = np.linspace(0, 4, 40), np.array([0.3, 700, 2])
 

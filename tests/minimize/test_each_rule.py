@@ -75,17 +75,23 @@ def test_a_tail_that_is_just_above_the_noise():
         assert status_at(lambda w: 1 + jnp.exp(-w), start) != "converged"
 
 
-@slow
-def test_three_decays_whose_valley_is_bent_in_several_directions():
+def three_decays_converge(seed, scatter=0, **options):
     def fun(w, y):
         return jnp.sum((jnp.exp(-T[:, None] * w[1::2]) @ w[::2] - y) ** 2)
 
-    ends = []
-    for seed in range(20):
-        truth = np.array([0.1, 1, 0.86, 3, 1.56, 5]) * (1 + 0.02 * noise(6, seed=seed))
-        y = np.exp(-T[:, None] * truth[1::2]) @ truth[::2]
-        ends.append(bool(minimize(fun, truth, y, max_steps=1).converged))
-    assert sum(ends) >= 15
+    truth = np.array([0.1, 1, 0.86, 3, 1.56, 5]) * (1 + 0.02 * noise(6, seed=seed))
+    y = np.exp(-T[:, None] * truth[1::2]) @ truth[::2] + scatter * noise(24, seed=seed)
+    return bool(minimize(fun, truth, y, **options).converged)
+
+
+@slow
+def test_three_decays_whose_valley_is_bent_in_several_directions():
+    assert sum(three_decays_converge(seed, max_steps=1) for seed in range(20)) >= 15
+
+
+@slow
+def test_three_noisy_decays_need_a_second_newton_step_to_reach_the_valley_s_floor():
+    assert sum(three_decays_converge(seed, 3e-5) for seed in range(40)) >= 15
 
 
 def test_a_slope_that_shows_only_far_beyond_the_weights():
