@@ -84,15 +84,15 @@ def _step_block(
 ) -> tuple[Block, Array, Array]:
     """The new block, with its parts of ‖Bᵀg‖² and of B·Bᵀg for the new B, up to a common factor.
 
-    A factor's bracket is I plus a sum, over what held and what flipped, of weighted·partᵀ. The new
-    Bᵀg is the brackets times the old one.
+    A factor's bracket is I plus a sum, over what held and what flipped, of weight·part·partᵀ. The
+    new Bᵀg is the brackets times the old one.
     """
-    share, (grow, shrink) = inverse((held**2 + flipped**2).sum()), shared.gains
-    terms = [(grow * share * held, held), (shrink * share * flipped, flipped)]
+    share, (grow, shrink) = inverse((held * held).sum() + (flipped * flipped).sum()), shared.gains
+    terms = [(grow * share, held), (shrink * share, flipped)]
     adapt = _adapt_in_one_pass if _is_one_matrix(block) else _adapt
     gamma = jnp.exp(shared.log_gamma / len(block))
-    block, direction, move = adapt(block, terms, gamma, shared, g, held + flipped)
-    return block, jnp.square(direction).sum(), move.ravel()
+    block, square, move = adapt(block, terms, gamma, shared, g)
+    return block, square, move.ravel()
 
 
 def _scales(g: Array, gamma: Array, rest: Array | int, sizes: Array) -> tuple[Array, Array]:
@@ -108,12 +108,13 @@ def _scales(g: Array, gamma: Array, rest: Array | int, sizes: Array) -> tuple[Ar
 
 
 def _adapt(
-    block: Block, terms: Terms, gamma: Array, shared: _Shared, g: Array, u: Array
+    block: Block, terms: Terms, gamma: Array, shared: _Shared, g: Array
 ) -> tuple[Block, Array, Array]:
-    """γ·L·bracket for each factor L, the new direction, and the new block times that."""
-    brackets, new = [], []
+    """γ·L·bracket for each factor L, the new direction's square, and the new block times it."""
+    ((grow, held), (shrink, flipped)), brackets, new = terms, [], []
+    stacks = jnp.stack([grow * held, shrink * flipped]), jnp.stack([held, flipped])
     for axis, factor in enumerate(block):
-        weighted, parts = (unfold(jnp.stack(x), axis + 1) for x in zip(*terms, strict=True))
+        weighted, parts = (unfold(stack, axis + 1) for stack in stacks)
         if factor.ndim == 1:
             brackets.append(1 + (weighted * parts).sum(1))
         else:
@@ -125,31 +126,34 @@ def _adapt(
         new.append(
             (scales[:, None] * jnp.where(adapts[:, None], adapted, rows)).reshape(factor.shape)
         )
-    direction = _times(brackets, u)
-    return new, direction, _times(new, direction)
+    direction = _times(brackets, held + flipped)
+    return new, jnp.square(direction).sum(), _times(new, direction)
 
 
 def _adapt_in_one_pass(
-    block: Block, terms: Terms, gamma: Array, shared: _Shared, g: Array, u: Array
+    block: Block, terms: Terms, gamma: Array, shared: _Shared, g: Array
 ) -> tuple[Block, Array, Array]:
     """The same without forming the bracket, which differs from I in only two directions."""
-    (matrix,), (weighted, parts) = block, zip(*terms, strict=True)
-    direction = u + sum(x * (part * u).sum() for x, part in terms)
+    (matrix,), ((grow, h), (shrink, f)) = block, terms
+    # The direction is a·h + b·f, so these three sums give all its products.
+    hh, hf, ff = (h * h).sum(), (h * f).sum(), (f * f).sum()
+    a, b = 1 + grow * (hh + hf), 1 + shrink * (hf + ff)
+    overlaps = a * hh + b * hf, a * hf + b * ff
+    square = a * overlaps[0] + b * overlaps[1]
     # A row's product with a jumble of numbers tells about how long it is.
-    jumble = jnp.asarray(np.cos(np.arange(len(u)) ** 2.0), u.dtype)
-    *changes, move, sizes = times_each(matrix, [*weighted, direction, jumble])
+    jumble = jnp.asarray(np.cos(np.arange(len(g)) ** 2.0), g.dtype)
+    *changes, move, sizes = times_each(matrix, [grow * h, shrink * f, a * h + b * f, jumble])
     sizes = abs(sizes) + abs(move)
     # Rounding gives a flat direction a slight slope, which the steps would follow for ever. So
     # where the terms of Bᵀg cancel to half of their digits, B is only halved along that direction.
-    overlaps = [(part * direction).sum() for part in parts]
-    least = jnp.finfo(u.dtype).eps ** 0.5 * (abs(g) * sizes).sum() * root((direction**2).sum())
+    least = jnp.finfo(g.dtype).eps ** 0.5 * (abs(g) * sizes).sum() * root(square)
     is_rounding = abs((g * move).sum()) < least if shared.stops_drift else False
     adapts, scales = _scales(g[:, None], jnp.where(is_rounding, 1, gamma), shared.retreat, sizes)
     halving = -0.5 * inverse(overlaps[0] + overlaps[1]) * move
-    for change, part, overlap in zip(changes, parts, overlaps, strict=True):
+    for change, part, overlap in zip(changes, (h, f), overlaps, strict=True):
         change = jnp.where(adapts, jnp.where(is_rounding, halving, change), 0)
         matrix, move = matrix + jnp.outer(change, part), move + change * overlap
-    return [scales[:, None] * matrix], direction, scales * move
+    return [scales[:, None] * matrix], square, scales * move
 
 
 def capped(block: Block, max_step_size: Array) -> Block:
