@@ -62,7 +62,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @few
 @seeds
-@quick(10)
+@quick(5)
 def test_rearranging_commutes_with_a_step(make, change, seed):
     run, change = runner(make), partial(change, seed=seed)
     params, before, after = (two_leaves(seed + i, *n) for i, n in enumerate([(), (6,), (6,)]))

@@ -85,7 +85,7 @@ EXTREME = {
 
 @each(EXTREME)
 @pytest.mark.parametrize("width", [16, 32])
-@quick(9)
+@quick(5)
 def test_finite_gradients_give_finite_updates_and_state(make, width):
     run = jax.jit(lambda grads: scan(make(1.0), jnp.zeros_like(grads[0]), grads))
     rng, info = np.random.default_rng(0), np.finfo(f"float{width}")
@@ -100,7 +100,7 @@ def test_finite_gradients_give_finite_updates_and_state(make, width):
 
 
 @each(RULES)
-@quick(4)
+@quick(2)
 def test_clean_gradients_make_no_nan_on_the_way(make):
     tx = optax.chain(
         optax_rms.clip_by_global_norm(1.0), make(0.01), optax_rms.compensate_rounding()

@@ -82,7 +82,7 @@ def test_on_a_mesh(name, axes):
 @each(LAYOUTS | {"floors": rprop(0.1, min_step_size={k: np.zeros(SHAPES[k]) for k in SHAPES})})
 @pytest.mark.parametrize("replicated", ["state", "gradients"])
 @versioned
-@quick(2)
+@quick(1)
 def test_replicated_arrays_meet_sharded_ones(make, replicated):
     params, state = on_one_device(make)
     expected = jax.jit(partial(step, make))(params, state, sample(6))[0]
@@ -150,7 +150,7 @@ each_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explic
     [(AxisType.Auto, jax.jit), (AxisType.Explicit, lambda f: f)],
     ids=["jit", "eager"],
 )
-@quick(2)
+@quick(1)
 def test_write_state_keeps_the_sharding(make, axis_type, compile_):
     params, trees = shard(sample(0), mesh_of(axis_type)), read_state(on_one_device(make)[1])
     trees = jax.device_get(trees)
@@ -178,7 +178,7 @@ def test_what_looks_at_all_gradients_sees_every_shard(tx, axis_type):
 
 
 @each_mesh
-@quick(1)
+@slow
 def test_minimize_keeps_the_sharding(axis_type):
     with jax.set_mesh(mesh := mesh_of(axis_type)):
         start = jax.device_put(np.zeros(8, np.float32), NamedSharding(mesh, P("x")))

@@ -80,7 +80,8 @@ def test_an_unused_weight_has_a_derivative_of_zero_and_a_flat_minimum_has_none()
     assert np.isnan(slope(lambda w, a: (w[0] - a) ** 4 + w[1] ** 2)[0])
 
 
-@pytest.mark.parametrize("size", [3, pytest.param(600, marks=slow)])
+@pytest.mark.parametrize("size", [3, 600])
+@slow
 def test_a_direction_that_the_loss_ignores_has_no_part_in_them(size):
     def fitted(p):  # the logits are log(p) plus any constant
         def loss(w):

@@ -75,6 +75,7 @@ def test_a_change_makes_another_program(name):
     assert first != other or not all(map(np.array_equal, data, new))
 
 
+@slow
 def test_a_rule_that_reads_a_changed_variable():
     fun = jax.custom_jvp(lambda w: (w - 1) ** 2)
     fun.defjvp(lambda w, dot: ((w[0] - 1) ** 2, sign * 2 * (w[0] - 1) * dot[0]))

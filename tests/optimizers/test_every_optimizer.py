@@ -60,7 +60,7 @@ def loop(update, state):
 
 
 @each(ALL | CHAINS)
-@quick(6)
+@quick(4)
 def test_eager(make):
     tx = make(RATE)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
@@ -156,7 +156,7 @@ def test_multi_steps(make):
 
 
 @each(KINDS)
-@quick(2)
+@quick(1)
 def test_masked_and_partition(make):
     masked = optax.masked(make(RATE), {"bias": True, "kernel": False})
     txs = {"ours": make(RATE), "sgd": optax.sgd(-1.0), "unused": make(RATE)}

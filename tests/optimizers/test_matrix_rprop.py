@@ -104,7 +104,7 @@ def test_a_held_weight_s_step_does_not_grow(make):
 
 @pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
 @pytest.mark.parametrize("rows", [200, pytest.param(1797, marks=slow)])
-@quick(1)
+@slow
 def test_a_softmax_s_intercepts_do_not_follow_rounding_errors(make, rows):
     x, labels = (np.float32(load_digits().data[:rows]), load_digits().target[:rows])
     x = x if rows > 200 else x[:, 2::8]
