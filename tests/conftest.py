@@ -25,7 +25,7 @@ gc.set_threshold(50_000)  # tracing makes many objects, and the default spends a
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
-    """Each test draws its quick cases by its name, so that together they cover every optimizer."""
+    """Each test draws its quick cases by its name, so that tests on one table differ in them."""
     cases = defaultdict(list)
     for item in items:
         if (quick := item.get_closest_marker("quick")) and not item.get_closest_marker("slow"):

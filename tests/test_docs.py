@@ -101,7 +101,7 @@ def test_every_argument_is_described(name):
     assert described == list(inspect.signature(PUBLIC[name]).parameters)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def recipes():
     return run_page(ROOT / "docs/recipes.md")
 
