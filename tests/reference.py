@@ -125,14 +125,13 @@ def kronecker_rprop(grads, first=0.01, eta_minus=0.2, eta_plus=1.2, ceiling=1.0,
                     np.moveaxis(x.reshape(shape), axis, 0).reshape(n, -1)
                     for x in ((u + v) / 2, (u - v) / 2, g)
                 )
-                change = ((eta_plus - 1) * h @ h.T + (eta_minus - 1) * f @ f.T) / (
-                    h**2 + f**2
-                ).sum()
+                e = (h**2 + f**2).sum() + 0.1 * g.size / sum(x.size for x in gs)
+                change = ((eta_plus - 1) * h @ h.T + (eta_minus - 1) * f @ f.T) / e
                 change = np.diag(np.diag(change)) if n > longest else change
                 new = gamma ** (1 / len(shape)) * block[axis] @ (np.eye(n) + change)
                 block[axis] = np.where(rows.any(1)[:, None], new, block[axis])
         moves = zip(blocks, direction(gs), gs, strict=True)
-        steps.append([(reduce(np.kron, b) @ u).reshape(g.shape) for b, u, g in moves])
+        steps.append([(g != 0) * (reduce(np.kron, b) @ u).reshape(g.shape) for b, u, g in moves])
         for block in blocks:
             each = min(np.prod([abs(x).max() for x in block]), ceiling) ** (1 / len(block))
             block[:] = [x * each / abs(x).max() for x in block]

@@ -58,9 +58,7 @@ class Rule:
             ceiling = None if self.family == "matrix" else jnp.inf
             etas = sizes.eta_minus, sizes.eta_plus
             return matrix_rprop.build(
-                matrix_rprop.Options(
-                    kind, None, *etas, bounds, True, ceiling, self.family != "matrix"
-                )
+                matrix_rprop.Options(kind, None, *etas, bounds, True, ceiling)
             )
         least, most = self.limit("min_step_size", like), self.limit("max_step_size", like)
         first = jnp.clip(1.0, least, most)

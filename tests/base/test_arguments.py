@@ -46,6 +46,7 @@ SCHEDULE = optax.constant_schedule(0.1)
         (rprop, {"min_step_size": 100}, "min_step_size=100 is above max_step_size=50"),
         (kronecker_rprop, {"eta_minus": 0}, "eta_minus must be .* above 0"),
         (kronecker_rprop, {"max_step_size": -1}, "max_step_size must be at least 0"),
+        (kronecker_rprop, {"learning_rate": None}, "learning_rate must be .* Leave it out"),
         (kronecker_rprop, {"max_step_size": None}, "For no ceiling, pass"),
         (rprop, {"learning_rate": 0, "min_step_size": 0}, "learning_rate must be .* above 0"),
         (rprop, {"eta_minus": 1.2}, "eta_minus"),

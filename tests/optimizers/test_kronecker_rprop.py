@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import reference
-from support import assert_close, compilations, following, noise, quick, scan, tree, walk
+from support import assert_close, compilations, noise, quick, scan, tree, walk
 
 from optax_rms import kronecker_rprop, rprop, step_sizes, write_state
 from optax_rms.interop import convert_state
@@ -40,12 +40,30 @@ def test_an_axis_that_is_too_long_keeps_the_diagonal_of_the_same_update(x64):
     assert_follows_the_formula(stream([(513, 2), (513,)], 5, "float64"), (), 1e-10)
 
 
-def test_one_vector_steps_as_in_matrix_rprop_with_bounds_and_retreat(x64):
-    grads, bounds = np.float64(noise(40, 4) + np.array([1, -1, 0, 0])), (-0.5, np.arange(4) + 0.25)
-    grads[[5, 6, 19], 2] = np.nan
-    tx = kronecker_rprop(0.3, max_step_size=np.inf, bounds=bounds, retreat=True)
-    expected = reference.matrix_rprop(lambda _, t: grads[t], np.zeros(4), 40, 0.3, bounds=bounds)
-    assert_close(walk(tx, jnp.zeros(4), following(grads), 40), expected, rtol=1e-10, atol=1e-12)
+def test_pruned_weights_stay():
+    x, y, is_kept = noise(50, 9), noise(50, 4, seed=1), noise(9, 4, seed=2) > 0
+
+    def gradient(w, _):
+        value, grad = jax.value_and_grad(lambda w: jnp.sum((x @ w - y) ** 2))(w)
+        return value, is_kept * grad
+
+    path, _ = walk(kronecker_rprop(), jnp.zeros((9, 4)), gradient, 20_000)
+    least = sum(np.linalg.lstsq(x[:, is_kept[:, n]], y[:, n])[1][0] for n in range(4))
+    assert not path[:, ~is_kept].any() and gradient(path[-1], 0)[0] < 1.001 * least
+
+
+def test_no_leaf_s_steps_collapse():
+    x = np.tanh(noise(200, 2))
+
+    def loss(p):
+        hidden = jnp.tanh(jnp.tanh(x @ p[0] + p[1]) @ p[2] + p[3])
+        return jnp.mean((p[6] * (hidden @ p[4] + p[5]) - np.sin(3 * x[:, :1] * x[:, 1:])) ** 2)
+
+    shapes = [(2, 16), (16,), (16, 16), (16,), (16, 1), (1,), ()]
+    start = [jnp.asarray(0.3 * noise(*shape, seed=n)) for n, shape in enumerate(shapes)]
+    _, sizes = walk(kronecker_rprop(), start, lambda w, _: jax.value_and_grad(loss)(w), 3000)
+    largest = [leaf[-1].max() for leaf in sizes]
+    assert max(largest) < 1e10 * min(largest)  # without the floor in e, they spread far wider
 
 
 def test_a_retreat_shrinks_every_step_by_eta_minus_and_a_bad_gradient_changes_nothing():

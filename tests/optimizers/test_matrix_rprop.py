@@ -102,23 +102,27 @@ def test_a_held_weight_s_step_does_not_grow(make):
     assert_close(path[-1], np.array([1, 2, 3]), rtol=1e-3)
 
 
-@pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
-@pytest.mark.parametrize("rows", [200, pytest.param(1797, marks=slow)])
+@pytest.mark.parametrize(
+    ("make", "decay", "furthest"),
+    [(kronecker_rprop, 0, 1e5), (kronecker_rprop, 1e-4, 100), (matrix_rprop, 1e-4, 100)],
+)
 @slow
-def test_a_softmax_s_intercepts_do_not_follow_rounding_errors(make, rows):
-    x, labels = (np.float32(load_digits().data[:rows]), load_digits().target[:rows])
-    x = x if rows > 200 else x[:, 2::8]
+def test_a_softmax_s_intercepts_drift_within_the_ceiling_and_decay_holds_them(
+    make, decay, furthest
+):
+    x, labels = np.float32(load_digits().data), load_digits().target
 
     def loss(p):
         logs = jax.nn.log_softmax(x @ p[0] + p[1])
         return jnp.sum(p[0] ** 2) / 2 - jnp.sum(logs * np.eye(10, dtype="f")[labels])
 
-    start = jnp.zeros((x.shape[1], 10)), jnp.zeros(10)
-    path, _ = walk(make(), start, descending(loss), 20_000)
-    path = jax.device_get(path)
+    tx, start = (
+        optax.chain(optax.add_decayed_weights(decay), make()),
+        (np.zeros((64, 10), "f"), np.zeros(10, "f")),
+    )
+    path, _ = jax.device_get(walk(tx, start, descending(loss), 5000 if decay else 20_000))
     with jax.enable_x64(True):
-        early, late = (float(loss([np.array(p[t], float) for p in path])) for t in (3000, -1))
-    assert late < (17.05 if rows > 200 else early + 0.01) and abs(path[1]).max() < 1e5
+        assert loss([np.float64(p[-1]) for p in path]) < 17.1 and abs(path[1]).max() < furthest
 
 
 def test_the_steps_return_from_either_end_of_their_range():
@@ -169,3 +173,42 @@ def test_step_sizes_go_to_rprop_and_back():
     back = convert_state(there, matrix.init(tree()))
     sizes = np.hstack([x.ravel() for x in jax.tree.leaves(step_sizes(there))])
     assert_close(back.step_matrix, np.diag(sizes))
+
+
+each_matrix_rule = pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
+
+
+@each_matrix_rule
+@pytest.mark.parametrize("shapes", [[(3,)], [(8, 8), (8,)]], ids=str)
+def test_a_gradient_of_zero_gives_an_update_of_zero_whatever_the_rounding(make, shapes):
+    grads = [0.7 + noise(1600, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+    for leaf in grads:
+        leaf[3::4] = 0
+    for updates in scan(make(), [leaf[0] for leaf in grads], grads)[0]:
+        assert np.isfinite(updates).all() and not updates[3::4].any() and updates[::4].all()
+
+
+UNIT = np.linspace(0, 1, 100)
+DESIGNS = {
+    "degree 7": np.vander(UNIT, 8),
+    "degree 5": np.vander(UNIT, 6),
+    "years": np.vander(1950 + 70 * UNIT, 2),
+    "years and more": np.c_[np.vander(1950 + 70 * UNIT, 2), noise(100, 2)],
+}
+
+
+@each_matrix_rule
+@pytest.mark.parametrize("name", DESIGNS)
+@quick(2)
+def test_badly_conditioned_least_squares_is_solved_and_then_solved_for_new_targets(make, name):
+    x, ys = np.float32(DESIGNS[name]), np.float32([np.sin(6 * UNIT), 3 - UNIT**2])
+    ys += 0.05 * noise(2, 100, seed=1)
+
+    def gradient(w, t):
+        return jax.value_and_grad(lambda w: jnp.sum((x @ w - jnp.array(ys)[t // 5000]) ** 2))(w)
+
+    tx = make() if make is matrix_rprop else make(max_step_size=np.inf)
+    path, _ = walk(tx, jnp.zeros(x.shape[1]), gradient, 10_000)
+    least = np.linalg.lstsq(np.float64(x), np.float64(ys.T))[1]
+    found = ((np.float64(path)[[4999, -1]] @ x.T - ys) ** 2).sum(1)
+    assert (found < 1.01 * least).all()

@@ -20,10 +20,11 @@ def kronecker_rprop(
     and the factors L and R, Bᵀg is LᵀGR. With H and F the leaf's parts of h and f, and d axes:
 
     ```text
-    e = ‖H‖² + ‖F‖²
+    e = ‖H‖² + ‖F‖² + 0.1·(the leaf's share of all the weights)
     L = γ^(1/d)·L·(I + ((η⁺−1)·HHᵀ + (η⁻−1)·FFᵀ)/e)      and R likewise, with HᵀH and FᵀF
     ```
 
+    A weight whose gradient is exactly 0 does not move.
     It takes any tree of real arrays. An axis of more than 512 keeps only a diagonal, and so do the
     longest of the rest if the factors would outnumber the parameters fourfold. The loss must be the
     same function at every step, so it is not for mini-batches or dropout. A gradient that is not
@@ -60,11 +61,12 @@ def kronecker_rprop(
       We know of no publication of this rule, and of no proof that it converges. Shampoo (Gupta,
       Koren and Singer, 2018) and PSGD (Li, 2018) also keep a factor for each axis.
     """
-    for name, value in {"learning_rate": learning_rate, "max_step_size": max_step_size}.items():
-        if value is None:
-            raise TypeError(
-                f"{name} must be a number, got None. For no ceiling, pass float('inf')."
-            )
+    if learning_rate is None:
+        raise TypeError("learning_rate must be a number, got None. Leave it out to start at 0.01.")
+    if max_step_size is None:
+        raise TypeError(
+            "max_step_size must be a number, got None. For no ceiling, pass float('inf')."
+        )
     options = Options(
         KroneckerState, learning_rate, eta_minus, eta_plus, bounds, retreat, max_step_size
     )

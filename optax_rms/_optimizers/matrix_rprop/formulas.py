@@ -20,7 +20,7 @@ class _Shared(NamedTuple):
     gains: tuple[Array, Array]  # η⁺ − 1 and η⁻ − 1
     log_gamma: Array
     retreat: Array
-    stops_drift: bool
+    floor: float  # added to a block's e for each of its weights
 
 
 def first_step_sizes(weights: Array) -> Array:
@@ -36,7 +36,7 @@ def step(
     eta_minus: Array,
     eta_plus: Array,
     retreat: Array,
-    stops_drift: bool,
+    is_kronecker: bool,
 ) -> tuple[list[Block], Array]:
     """B, lengthened along what held and shortened along what flipped, and its move.
 
@@ -50,13 +50,15 @@ def step(
     # Whatever the bracket shrinks beyond a half, γ gives back while the direction holds.
     shrink = at_least(eta_minus, 0.5)
     log_gamma = jnp.log(jnp.where(c > 0, eta_plus + shrink - eta_minus, shrink)) * jnp.abs(c) / 2
-    shared = _Shared(
-        (adapts * (eta_plus - 1), adapts * (eta_minus - 1)), log_gamma, retreat, stops_drift
-    )
+    gains = adapts * (eta_plus - 1), adapts * (eta_minus - 1)
+    # Without the floor, a leaf whose part of u has become tiny would shrink until it froze.
+    shared = _Shared(gains, log_gamma, retreat, 0.1 * is_kronecker / g.size)
     parts = (split(blocks, x) for x in (g, held, flipped))
     stepped = for_each(partial(_step_block, shared), blocks, *parts)
     blocks, squares, moves = map(list, zip(*stepped, strict=True))
-    return blocks, -jnp.concatenate(moves) * inverse(root(sum(squares)))
+    move = -jnp.concatenate(moves) * inverse(root(sum(squares)))
+    # A Kronecker product cannot leave out one weight, so a pruned one has to be held.
+    return blocks, jnp.where(g == 0, 0, move) if is_kronecker else move
 
 
 def _is_one_matrix(block: Block) -> bool:
@@ -87,7 +89,8 @@ def _step_block(
     A factor's bracket is I plus a sum, over what held and what flipped, of weight·part·partᵀ. The
     new Bᵀg is the brackets times the old one.
     """
-    share, (grow, shrink) = inverse((held * held).sum() + (flipped * flipped).sum()), shared.gains
+    share = inverse((held * held).sum() + (flipped * flipped).sum() + shared.floor * g.size)
+    grow, shrink = shared.gains
     terms = [(grow * share, held), (shrink * share, flipped)]
     adapt = _adapt_in_one_pass if _is_one_matrix(block) else _adapt
     gamma = jnp.exp(shared.log_gamma / len(block))
@@ -139,21 +142,16 @@ def _adapt_in_one_pass(
     hh, hf, ff = (h * h).sum(), (h * f).sum(), (f * f).sum()
     a, b = 1 + grow * (hh + hf), 1 + shrink * (hf + ff)
     overlaps = a * hh + b * hf, a * hf + b * ff
-    square = a * overlaps[0] + b * overlaps[1]
+    direction = a * h + b * f
     # A row's product with a jumble of numbers tells about how long it is.
     jumble = jnp.asarray(np.cos(np.arange(len(g)) ** 2.0), g.dtype)
-    *changes, move, sizes = times_each(matrix, [grow * h, shrink * f, a * h + b * f, jumble])
-    sizes = abs(sizes) + abs(move)
-    # Rounding gives a flat direction a slight slope, which the steps would follow for ever. So
-    # where the terms of Bᵀg cancel to half of their digits, B is only halved along that direction.
-    least = jnp.finfo(g.dtype).eps ** 0.5 * (abs(g) * sizes).sum() * root(square)
-    is_rounding = abs((g * move).sum()) < least if shared.stops_drift else False
-    adapts, scales = _scales(g[:, None], jnp.where(is_rounding, 1, gamma), shared.retreat, sizes)
-    halving = -0.5 * inverse(overlaps[0] + overlaps[1]) * move
+    *changes, move, sizes = times_each(matrix, [grow * h, shrink * f, direction, jumble])
+    adapts, scales = _scales(g[:, None], gamma, shared.retreat, abs(sizes) + abs(move))
     for change, part, overlap in zip(changes, (h, f), overlaps, strict=True):
-        change = jnp.where(adapts, jnp.where(is_rounding, halving, change), 0)
+        change = jnp.where(adapts, change, 0)
         matrix, move = matrix + jnp.outer(change, part), move + change * overlap
-    return [scales[:, None] * matrix], square, scales * move
+    # The three sums would give this square too, but could round it below 0.
+    return [scales[:, None] * matrix], jnp.square(direction).sum(), scales * move
 
 
 def capped(block: Block, max_step_size: Array) -> Block:

@@ -40,8 +40,6 @@ class Options:
     bounds: Bounds | None = None
     retreat: bool = field(default=False, metadata=STATIC)
     max_step_size: Tree = None
-    # On a small fit, `minimize` gains more from slight slopes than it loses to rounding.
-    stops_drift: bool = field(default=True, metadata=STATIC)
 
     def check(self) -> None:
         """Raises for what is wrong whatever the parameters are."""
@@ -175,7 +173,7 @@ def _update(
         unpack(state.plan(like), old_steps),
     )
     blocks, move = formulas.step(
-        blocks, g, last_g, eta_minus, eta_plus, shrink, options.stops_drift
+        blocks, g, last_g, eta_minus, eta_plus, shrink, options.kind is not MatrixState
     )
 
     def update(path: KeyPath, grad: Array, move: Array) -> Array:
