@@ -129,12 +129,15 @@ def _check_all_used(name: str, paths: list[KeyPath], params: Tree) -> None:
             raise ValueError(f"{name}{keystr(path)} matches no parameter. Remove or rename it.")
 
 
+def broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether an array of the shape `own` broadcasts to `shape`."""
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    return len(own) <= len(shape) and all(n in (1, m) for n, m in pairs)
+
+
 def check_broadcasts(name: str, value: ArrayLike, path: KeyPath, shape: tuple[int, ...]) -> None:
     """Raises unless a setting broadcasts to a parameter's shape."""
-    own = np.shape(value)
-    if len(own) > len(shape) or any(
-        n not in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False)
-    ):
+    if not broadcasts(own := np.shape(value), shape):
         raise ValueError(
             f"{name} has shape {own}, but params{keystr(path)} has shape {shape}. "
             "Pass a number, or an array that broadcasts to that shape."

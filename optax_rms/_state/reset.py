@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath
 
+from optax_rms._base.numerics import widen
 from optax_rms._base.trees import (
     PlainKeyPath,
-    all_of,
+    broadcasts,
     by_path,
     check_broadcasts,
     is_absent,
@@ -18,9 +18,9 @@ from optax_rms._base.trees import (
     some,
 )
 from optax_rms._base.types import Tree
+from optax_rms._engine.checks import describe
 from optax_rms._engine.creation import placed_like
 from optax_rms._optimizers.matrix_rprop import state as matrix_state
-from optax_rms._optimizers.rmsprop.state import ScaleByRmsWithCountState
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, map_stages, nesting_fields, required_stages
 from optax_rms._storage import WRAPPERS, codes_of
@@ -28,6 +28,8 @@ from optax_rms._storage import WRAPPERS, codes_of
 # The fields of our stages, and of optax's, that are not shaped like the parameters.
 _GLOBAL = ("count", "last_value", "shrink", "has_origins", "step_matrix", "step_factors")
 _SETTINGS = ("hyperparams", "hyperparams_states")
+# What optax calls a count of steps, and a mean square whose bias that count corrects.
+_COUNTS, _SQUARES = ("count", "t"), ("nu", "n", "exp_avg_sq")
 
 
 def reset_state(state: Tree, like: Tree, where: Tree) -> Tree:
@@ -36,9 +38,10 @@ def reset_state(state: Tree, like: Tree, where: Tree) -> Tree:
     It reaches every part that is shaped like the parameters, in any storage and in optax's stages
     too. Schedules and injected settings stay as they are. It works under `jit`.
 
-    Two kinds of state cannot be taken apart weight by weight. With `bias_correction`, one count
-    says how old every mean square is, so a cleared one would step too far. It gets the mean of the
-    rest of its leaf, unless all of the rule's weights are reset and the count with them. In matrix
+    Two kinds of state cannot be taken apart weight by weight. With `bias_correction`, and in
+    optax's Adam and its relatives, one count says how old every mean square is, so a cleared one
+    would step too far. It gets the mean of the rest of its leaf, or that of the rule's other leaves
+    if its own has had no gradients. If no mean square is left, the count is reset too. In matrix
     and Kronecker Rprop, a weight takes the step size of `like` as nearly as the form of B allows.
 
     Args:
@@ -89,13 +92,14 @@ def reset_state(state: Tree, like: Tree, where: Tree) -> Tree:
             for name in own
         }
         fields = {
-            name: _mixed(getattr(old, name), new, masks, stage.is_ours)
+            name: _mixed(getattr(old, name), new, masks, stage)
             for name, new in news.items()
             if name not in _GLOBAL
         }
         after, new = stage._replace(node=old._replace(**fields)), old._replace(**news)
-        if isinstance(old, ScaleByRmsWithCountState):
-            return _keeping_their_age(stage, after, new, masks.of(buffers.shapes(stage)))
+        count, square = ({*old._fields} & {*names} for names in (_COUNTS, _SQUARES))
+        if count and square:
+            return _keeping_their_age(stage, after, new, masks, *count, *square)
         if buffers.has_matrix(stage):
             return matrix_state.reset(after.node, new, masks.of(buffers.shapes(stage)))
         return after.node
@@ -131,7 +135,7 @@ class _Masks:
     def covers(self, key_path: PlainKeyPath) -> bool:
         return any(key_path[:n] in self._given for n in range(len(key_path) + 1))
 
-    def at(self, path: KeyPath, leaf: Array) -> Array:
+    def given_for(self, path: KeyPath) -> Array | bool:
         key_path = plain_key_path(path)
         if not self.covers(key_path):
             raise ValueError(
@@ -140,7 +144,10 @@ class _Masks:
             )
         starts = (key_path[:n] for n in range(len(key_path) + 1))
         mask = next(self._given[start] for start in starts if start in self._given)
-        mask = False if is_absent(mask) else mask
+        return False if is_absent(mask) else mask
+
+    def at(self, path: KeyPath, leaf: Array) -> Array:
+        mask = self.given_for(path)
         check_broadcasts("where", mask, path, np.shape(leaf))
         return placed_like(leaf, jnp.broadcast_to(mask, np.shape(leaf)))
 
@@ -152,7 +159,7 @@ def _label(key_path: PlainKeyPath) -> str:
     return "/".join(key_path) or "params"
 
 
-def _mixed(old: Tree, new: Tree, masks: _Masks, is_ours: bool) -> Tree:
+def _mixed(old: Tree, new: Tree, masks: _Masks, stage: Stage) -> Tree:
     """A field, with the entries of `new` where they are wanted. A code depends on no other."""
 
     def leaf(path: KeyPath, old: Array, new: Array) -> Array:
@@ -160,24 +167,55 @@ def _mixed(old: Tree, new: Tree, masks: _Masks, is_ours: bool) -> Tree:
         # In another's stage, a bare array may be a count or a key, unless params is one too.
         is_bare_buffer = np.ndim(old) and masks.shapes.get(()) == np.shape(old)
         is_buffer = masks.covers(key_path) if key_path else is_bare_buffer
-        if is_ours or (is_buffer and jnp.issubdtype(jnp.result_type(old), jnp.inexact)):
-            return jnp.where(masks.at(path, old), placed_like(old, new), old)
-        return old
+        if not stage.is_ours:
+            if not (is_buffer and jnp.issubdtype(jnp.result_type(old), jnp.inexact)):
+                return old
+            if not broadcasts(shape := np.shape(masks.given_for(path)), np.shape(old)):
+                raise ValueError(
+                    f"where has shape {shape} at {_label(key_path)}, but {describe(stage.node)} "
+                    f"keeps an array of shape {np.shape(old)} for it. If that is not the "
+                    "parameter's shape, this optimizer cannot forget single weights. Pass True or "
+                    "False for the whole leaf."
+                )
+        return jnp.where(masks.at(path, old), placed_like(old, new), old)
 
     codes = jax.tree.map_with_path(leaf, codes_of(old), codes_of(new))
     return old._make([codes, *old[1:]]) if type(old) in WRAPPERS else codes
 
 
-def _keeping_their_age(before: Stage, after: Stage, like: Tree, masks: Tree) -> Tree:
+def _keeping_their_age(
+    before: Stage, after: Stage, like: Tree, masks: _Masks, count: str, square: str
+) -> Tree:
     """A stage with bias correction, in which no mean square is younger than the count says."""
-    is_all = all_of(masks)
+    olds, news = (
+        buffers.read(stage)["mean_square"] if stage.is_ours else getattr(stage.node, square)
+        for stage in (before, after)
+    )
+    if not jax.tree.leaves(olds):
+        return after.node
+    (new_count,), fill = jax.tree.leaves(getattr(like, count)), _typical_where_cleared
+    for _ in range(np.ndim(new_count)):  # the runs of a vmap each have their own typical values
+        fill = jax.vmap(fill)
+    squares, is_empty = fill(olds, news, masks.of(olds))
+    counts = jax.tree.map(
+        lambda old: jnp.where(is_empty, new_count, old), getattr(before.node, count)
+    )
+    if not after.is_ours:
+        return after.node._replace(**{square: squares, count: counts})
+    value_at = {plain_key_path(path): value for path, value in leaves_by_path(squares).items()}
+    return buffers.write(after.node, lambda slot: value_at[slot.key_path])._replace(count=counts)
 
-    def typical(old: Array, new: Array, mask: Array) -> Array:
-        mean = old.mean(where=~mask | mask.all())
-        return jnp.where(mask & (new == 0) & ~is_all, mean, new)
 
-    squares = (buffers.read(stage)["mean_square"] for stage in (before, after))
-    value_at = leaves_by_path(jax.tree.map(typical, *squares, masks))
-    value_at = {plain_key_path(path): value for path, value in value_at.items()}
-    node = buffers.write(after.node, lambda slot: value_at[slot.key_path])
-    return node._replace(count=optax.tree.where(is_all, like.count, node.count))
+def _typical_where_cleared(olds: Tree, news: Tree, masks: Tree) -> tuple[Tree, Array]:
+    """The mean squares with a typical value in each cleared one, and whether none was left."""
+    means = jnp.stack([widen(new).real.sum() / max(new.size, 1) for new in jax.tree.leaves(news)])
+    is_empty, overall = ~means.any(), means.sum() / jnp.maximum((means > 0).sum(), 1)
+
+    def filled(old: Array, new: Array, mask: Array) -> Array:
+        # A weight that has had no gradient for long says nothing about those that are to come.
+        is_telling = (~mask | mask.all()) & (old.real > jnp.finfo("f").eps * overall)
+        own = jnp.where(is_telling, widen(old), 0).sum() / jnp.maximum(is_telling.sum(), 1)
+        typical = jnp.where(is_telling.any(), own, overall).astype(new.dtype)
+        return jnp.where(mask & (new == 0) & ~is_empty, typical, new)
+
+    return jax.tree.map(filled, olds, news, masks), is_empty

@@ -122,3 +122,50 @@ def test_an_nnx_optimizer(make):
 def test_bad_input(like, where, message):
     with pytest.raises((ValueError, TypeError), match=message):
         reset_state(rmsprop(0.1).init(PARAMS), rmsprop(0.1).init(like), where)
+
+
+def largest_step(tx, state, name):
+    return abs(scan(tx, PARAMS, tree(50, seed=6), state)[0][name]).max()
+
+
+@pytest.mark.parametrize("where", [True, COLUMN], ids=["whole", "part"])
+@pytest.mark.parametrize("dead", [["kernel"], ["kernel", "bias"]], ids=["one", "all"])
+def test_a_leaf_that_had_no_gradients_steps_at_about_the_rate(where, dead):
+    tx, grads = rmsprop(1.0, decay=0.999, bias_correction=True), tree(3000)
+    _, state = scan(tx, PARAMS, grads | {name: 0 * grads[name] for name in dead})
+    after = reset_state(state, tx.init(PARAMS), {"bias": False, "kernel": where})
+    updates = scan(tx, PARAMS, AFTER, after)[0]["kernel"]
+    assert 0.5 < abs(updates * where).max() < 4
+
+
+@pytest.mark.parametrize("make", [optax.adam, optax.amsgrad, optax.adabelief, optax.adan])
+@pytest.mark.parametrize("where", [True, COLUMN], ids=["whole", "part"])
+@quick(2)
+def test_weights_that_optax_corrects_for_bias_step_no_further_than_new_ones(make, where):
+    tx = optax.partition({0: rmsprop(1.0), 1: make(1.0)}, {"bias": 0, "kernel": 1})
+    _, state = scan(tx, PARAMS, tree(3000))
+    after = jax.jit(reset_state)(state, tx.init(PARAMS), {"bias": False, "kernel": where})
+    assert 0.1 < largest_step(tx, after, "kernel") / largest_step(tx, None, "kernel") < 1.1
+
+
+def test_adafactor_forgets_only_whole_leaves():
+    theirs = optax.adafactor(0.1, min_dim_size_to_factor=2)
+    tx = optax.partition({0: rmsprop(1.0), 1: theirs}, {"bias": 0, "kernel": 1})
+    _, state = scan(tx, PARAMS, BEFORE)
+    with pytest.raises(ValueError, match=r"FactoredState.*True or False for the whole leaf"):
+        reset_state(state, tx.init(PARAMS), {"bias": False, "kernel": np.ones((2, 3), bool)})
+    after = reset_state(state, tx.init(PARAMS), {"bias": False, "kernel": True})
+    assert not optax.tree.get(after, "v_row")["kernel"].any()
+
+
+@each(MATRIX | {"corrected": ALL["rmsprop-nesterov-debiased"]})
+@quick(2)
+def test_many_states_are_reset_as_each_one_is(make):
+    tx, where = make(0.1), {"bias": True, "kernel": COLUMN}
+    states = [scan(tx, PARAMS, tree(12, seed=seed))[1] for seed in (2, 4)]
+
+    def stacked(trees):
+        return jax.tree.map(lambda *x: jnp.stack(x), *trees)
+
+    actual = reset_state(stacked(states), stacked(2 * [tx.init(PARAMS)]), where)
+    assert_close(actual, stacked([reset_state(x, tx.init(PARAMS), where) for x in states]))

@@ -134,12 +134,15 @@ def write(state: State, values: Callable[[str], list[Array | None]]) -> State:
 
 def reset(state: State, like: State, masks: Tree) -> State:
     """`state` with the steps of `like` where `masks` hold. Its last good point is then no more."""
-    mask, (old, new) = flatten(masks, bool), (jax.tree.leaves(x[2])[0] for x in (state, like))
+    mask = flatten(masks, bool, _leading(state))
+    (new,) = jax.tree.leaves(like[2])
     if not mask.size:
         return state
-    plan = state.plan(shapes(state))
-    steps = jnp.where(
-        mask.any(), state.pack(restarted(unpack(plan, old), unpack(plan, new), mask)), old
-    )
-    has_origins = jax.tree.map(lambda has: has & ~mask.any(), state.has_origins)
+
+    def restart(blocks: list[Block], new: Array, mask: Array) -> Array:
+        mixed = restarted(blocks, unpack(state.plan(_one_run(state)), new), mask)
+        return jnp.where(mask.any(), state.pack(mixed), state.pack(blocks))
+
+    steps = _for_each_run(restart, state, new, mask)
+    has_origins = jax.tree.map(lambda has: has & ~mask.any(-1), state.has_origins)
     return state._make([has_origins, state[1], jax.tree.map(lambda _: steps, state[2]), state[3]])
