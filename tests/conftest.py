@@ -56,9 +56,7 @@ def float32_first(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_each_program_once(tmp_path_factory, worker_id):
-    """Compiling is most of the tests' time, and many of them lower to the same program."""
-    own = tmp_path_factory.getbasetemp()
-    shared = own if worker_id == "master" else own.parent
-    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
+def compile_each_program_once(pytestconfig):
+    """Compiling is most of the tests' time, so the programs are kept for other tests and runs."""
+    jax.config.update("jax_compilation_cache_dir", str(pytestconfig.rootpath / ".cache/compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
