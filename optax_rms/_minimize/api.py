@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, get_args
 
 import jax
@@ -58,7 +59,8 @@ def minimize(
       fun: A function to one real number, the loss, that JAX can differentiate at least once.
       params: The start: any tree. Its floats are fitted, and so are integers in lists, tuples and
         dicts. Other leaves, and Flax NNX variables other than `Param`, stay as they are.
-      *args: Further arguments of `fun`, such as the data.
+      *args: Further arguments of `fun`, such as the data. A pandas table or column that `fun`
+        cannot use as it is counts as its NumPy array.
       bounds: `(low, high)`, as for `rprop`.
       max_steps: How many steps the rule may take, at one gradient each.
       tolerance: A fit has converged if it could gain no more than this share of its loss. The
@@ -116,7 +118,7 @@ def minimize(
     if state is not None:
         _check_state(state, start)
 
-    def loss(start: Tree) -> tuple[Array, Tree]:
+    def loss(args: Tree, start: Tree) -> tuple[Array, Tree]:
         return _checked(fun(others.around(start), *args), has_aux)
 
     watcher = None
@@ -128,9 +130,32 @@ def minimize(
     inputs = Inputs(start, Rule(options, family), state, steps, tolerance)
     # A GPU or a TPU rounds matrix products far more coarsely by default, and that is noise.
     with jax.default_matmul_precision(program.chosen_precision() or "highest"):
-        traced, data = program.trace(loss, start)
+        traced, data = _trace_with_tables(loss, args, start)
         result = fit(loss_of(traced), data, jax.tree.map(program.snapshot, inputs), watcher)
     return result._replace(params=others.around(result.params))
+
+
+def _trace_with_tables(
+    loss: Callable[[Tree, Tree], tuple[Array, Tree]], args: Tree, start: Tree
+) -> tuple[program.Program, list[Array]]:
+    """Traces the loss. pandas cannot do arithmetic with tracers, so its objects may become arrays.
+
+    They go in unchanged first, because a loss may take what it needs from them by name.
+    """
+    try:
+        return program.trace(partial(loss, args), start)
+    except Exception:
+        if not any(hasattr(leaf, "to_numpy") for leaf in jax.tree.leaves(args)):
+            raise
+    arrays = jax.tree.map(lambda x: x.to_numpy() if hasattr(x, "to_numpy") else x, args)
+    try:
+        return program.trace(partial(loss, arrays), start)
+    except Exception as error:
+        error.add_note(
+            "fun failed on the pandas objects in args, so it was given their NumPy arrays. To take "
+            "the columns of a DataFrame by name, pass dict(frame)."
+        )
+        raise
 
 
 def _family(variant: str | None, limits: dict[str, object], start: Tree) -> Family:

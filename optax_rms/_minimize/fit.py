@@ -129,13 +129,14 @@ def _solve_jvp(
     loss: Loss, watcher: Watcher | None, primals: tuple[_Given], dots: tuple[Tree]
 ) -> tuple[Outcome, Tree]:
     (given,), (dot,) = primals, dots
-    outcome = _solve_with_derivative(loss, watcher, given)
     data_dots = {i: x for i, x in enumerate(dot.data) if not isinstance(x, SymbolicZero)}
     box_dots = None
     if _nonzero(dot.task.bounds):
         zeros = jnp.zeros_like(given.task.start)
         box_dots = Box(*(zeros if isinstance(x, SymbolicZero) else x for x in dot.task.bounds))
+    # Under jit, JAX calls this after `minimize` has returned, so the precision must be set again.
     with jax.default_matmul_precision(loss.program.precision):
+        outcome = _solve_with_derivative(loss, watcher, given)
         weights_dot, value_dot = loss.compiled(derivatives.tangents)(
             given.data, given.task, outcome, data_dots, box_dots
         )

@@ -10,7 +10,7 @@ from optax_rms._base.vectors import inverse, length
 from optax_rms._minimize.control import for_each, when, while_loop
 from optax_rms._minimize.model import Model
 from optax_rms._minimize.neighbourhood import Neighbourhood, reach
-from optax_rms._minimize.probes import RISE, profile
+from optax_rms._minimize.probes import RISE, measure_noise, profile
 
 
 class Findings(NamedTuple):
@@ -38,6 +38,7 @@ class _Walk(NamedTuple):
     distance: Array  # of the latest rung
     rise: Array  # there
     rise_before: Array
+    margin: Array  # at the latest rung
     has_risen: Array
     has_fallen: Array
     is_bent: Array  # whether the rise may be the wall of a bent valley, and not its floor
@@ -63,6 +64,9 @@ def climb(near: Neighbourhood, model: Model, is_curved: Array, margin: Array) ->
     is_minimum = is_enclosed & (furthest <= 4 * nearest)
     # A rung that left the loss's domain may have stepped over a rise.
     has_changed = (walk.has_risen | xp.isnan(walk.rise)).any(0)
+    # Where columns nearly repeat, the rise and the noise grow together. The rise then never reaches
+    # RISE margins, but it stays above the noise on both sides.
+    has_changed |= (walk.rise > walk.margin).all(0)
     is_unused = directions.any(1) & ~has_changed & ~walk.has_fallen.any()
     is_flat = has_changed & ~is_minimum & ~is_at_kink
     promised = abs(directions @ near.gradient) * nearest
@@ -86,9 +90,7 @@ def _walk(
 ) -> _Walk:
     xp, sides = near.xp, near.xp.stack([directions, -directions])
     room = near.room(sides)
-    # Rounding grows with the weights, and so the margin does, once their terms outgrow the loss.
     terms, root = length(model.roots * directions), xp.sqrt(abs(near.point.value))
-    growth = terms * inverse(model.terms(near) + root)
     far = 8 * (length(model.roots) + root) / terms
     # The first rung must not step over a fall that the slope shows, nor the last stop short of it.
     fall = RISE * margin * inverse(abs(directions @ near.gradient))
@@ -97,9 +99,11 @@ def _walk(
 
     def rung(old: _Walk) -> _Walk:
         distance = xp.minimum(xp.maximum(4 * old.distance, first), room)
-        margins = margin * (1 + growth * distance) ** 2
         moves = distance[..., None] * sides
-        found = profile(near, model, moves, old.is_walking, is_curved, RISE * margins)
+        # Rounding errors grow with the weights, so each rung has its own noise.
+        there = near.problem.evaluate_each(near.point.weights + near.scale * moves, old.is_walking)
+        margins = xp.maximum(margin, measure_noise(near, there, 4))
+        found = profile(near, model, moves, old.is_walking, is_curved, margins)
         has_fallen = found.rises < -4 * margins
         # It takes two rungs to see how fast the loss rises.
         has_risen = (found.rises > RISE * margins) & (old.distance >= first)
@@ -112,6 +116,7 @@ def _walk(
             distance,
             found.rises,
             old.rise,
+            margins,
             has_risen,
             old.has_fallen | has_fallen,
             8 * found.remainders > found.rises,
@@ -126,7 +131,7 @@ def _walk(
 
     zeros, no = xp.zeros_like(room), xp.zeros(room.shape, bool)
     is_wanted = ~no & directions.any(1)
-    start = _Walk(is_wanted, zeros, zeros, zeros, no, no, no, 0 * margin, 0 * near.scale)
+    start = _Walk(is_wanted, zeros, zeros, zeros, zeros, no, no, no, 0 * margin, 0 * near.scale)
     return while_loop(lambda walk: walk.is_walking.any(), rung, start)
 
 

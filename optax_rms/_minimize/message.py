@@ -9,6 +9,8 @@ from jax.tree_util import keystr
 from optax_rms._base.trees import some
 from optax_rms._base.types import Tree
 from optax_rms._minimize.status import STATUSES, Mark, Status
+from optax_rms._optimizers.matrix_rprop.state import size_of
+from optax_rms._optimizers.matrix_rprop.transform import MOST_PARAMETERS
 
 _MESSAGES = {
     "converged": "The fit converged to a local minimum.",
@@ -35,8 +37,8 @@ _MESSAGES = {
     ),
     "stalled where flat": (
         "The fit stalled where the loss is flat, in {flat}. Either the data do not determine "
-        "these, or they are running off, or they are on a plateau. Fix one of them, add bounds or "
-        "a penalty, or start elsewhere."
+        "these, or they are running off, or they are on a plateau. Fix one of them, add a penalty "
+        "such as a hundredth of the sum of their squares, or start elsewhere."
     ),
 }
 
@@ -51,20 +53,27 @@ def message_for(status: Status, is_float64: bool) -> str:
     text = _MESSAGES[name].format(
         flat=marked(Mark.FLAT), at_kink=marked(Mark.AT_KINK), running_off=marked(Mark.RUNNING_OFF)
     )
-    is_rough = name in ("stalled", "stalled where flat")
-    if name == "converged" and any(_names(status.marks, Mark.UNDETERMINED)):
+    is_rough = name.startswith("stalled")
+    is_undetermined = name == "converged" and any(_names(status.marks, Mark.UNDETERMINED))
+    if is_undetermined:
         text += f" Its curvature does not determine {marked(Mark.UNDETERMINED)}."
-    if (
-        name == "converged"
-        and status.inverse_root is not None
-        and np.isnan(status.inverse_root).any()
-    ):
+    if is_undetermined or name == "stalled where flat":
+        text += " Rounding can cause this where data are far from 0, as dates are, so center them."
+    if status.inverse_root is None:
+        if is_rough and size_of(status.marks) <= MOST_PARAMETERS:
+            text += ' Without the whole Hessian the check is coarse, so try variant="matrix".'
+    elif name == "converged" and np.isnan(status.inverse_root).any():
         text += " Its curvature could not be measured to 1%, so errors and derivatives are NaN."
         is_rough = True
     if is_rough and not is_float64:
-        text += " Rounding may be the cause, so try float64 too."
+        text += (
+            " Rounding can make a smooth loss look like this, so try float64, and take any large "
+            "constant out of each term of the loss."
+        )
     if "start" not in name and any(_names(status.marks, Mark.ON_BOUND)):
         text += f" On a bound: {marked(Mark.ON_BOUND)}."
+        if name == "converged" and any(_names(status.marks, Mark.HELD)):
+            text += " A held parameter counts as known, so the others' errors may be too small."
     return text
 
 

@@ -6,24 +6,32 @@ import numpy as np
 from jax import Array
 
 from optax_rms._base.vectors import length
-from optax_rms._minimize.control import while_loop
+from optax_rms._minimize.control import fold, while_loop
 from optax_rms._minimize.model import Model
 from optax_rms._minimize.neighbourhood import Neighbourhood, reach
+from optax_rms._minimize.problem import Point
 
 RISE = 16  # margins: a change of the loss that noise cannot explain
 MOST_NOISE = 1e-4  # as a share of the loss, beyond what its rounding shows
 ACCURACY = 0.01  # of a curvature that is fit for derivatives and standard errors
 
 
-def measure_noise(near: Neighbourhood) -> Array:
-    """How far the loss strays from its slope within two roundings of the weights."""
-    xp, weights = near.xp, near.point.weights
-    moves = near.random(8, weights.size) * (near.eps * near.is_free * weights / near.scale)
-    probes = near.probe(moves, xp.ones(8, bool))
-    strays = abs(probes.changes - probes.moves @ near.gradient)
-    # Under this, the terms of a loss underflow.
-    least = np.finfo(weights.dtype).tiny / near.eps
-    return xp.maximum(xp.where(xp.isfinite(strays), strays, 0).max(), least)
+def measure_noise(near: Neighbourhood, at: Point, count: int) -> Array:
+    """How far the loss strays from its tangent, at `count` places within two roundings of `at`.
+
+    `at` may be many points. One whose loss is not finite gets the least noise that there can be.
+    """
+    xp, roundings = near.xp, near.random(count, near.scale.size) * near.eps * near.is_free
+
+    def measure(noise: Array, index: Array) -> Array:
+        weights = at.weights + roundings[index] * at.weights
+        found = near.problem.evaluate_each(weights, xp.isfinite(at.value))
+        strays = abs(found.value - at.value - ((found.weights - at.weights) * at.gradient).sum(-1))
+        return xp.maximum(noise, xp.where(xp.isfinite(strays), strays, 0))
+
+    # The terms of a loss that is smaller than this underflow.
+    least = xp.full_like(at.value, np.finfo(at.weights.dtype).tiny / near.eps)
+    return fold(measure, least, np.arange(count))
 
 
 class Profile(NamedTuple):
@@ -99,7 +107,7 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
         # Inside the loss a weight near 0 may be rounded like its scale, as in exp(w) − 1. And
         # 1 − cos(w) shows no noise until it changes.
         is_unmoved = (found.first_rises == 0).any(0) & is_near
-        ceilings = xp.maximum(old.ceilings, is_unmoved * RISE**2 * expected)
+        ceilings = xp.maximum(old.ceilings, is_unmoved * expected * RISE**2)
         is_pending = old.is_pending & ~is_curved & (RISE * expected <= ceilings)
         # Where the loss is shallower than the model, Newton's step gains more than it predicts.
         shares = xp.where(is_curved, xp.fmax(xp.minimum(rises.mean(0) / expected, 1), 1 / 4), 1)
@@ -107,8 +115,10 @@ def find_curved(near: Neighbourhood, model: Model, margin: Array) -> tuple[Array
         return _Trial(is_pending, old.is_curved | is_curved, margins, ceilings)
 
     rounding = (near.eps * reach(model.directions)) ** 2 * abs(model.curvatures) / 2
-    ceilings = xp.maximum(MOST_NOISE * abs(near.point.value), RISE**3 * rounding)
-    first = _Trial(firmness > 0, firmness < 0, margin * xp.ones_like(firmness), ceilings)
+    # The noise belongs to the loss, so all directions share the limit on how large it may be.
+    ceiling = xp.maximum(MOST_NOISE * abs(near.point.value), RISE**3 * rounding.max())
+    ones = xp.ones_like(firmness)
+    first = _Trial(firmness > 0, firmness < 0, margin * ones, ceiling * ones)
     end = while_loop(lambda trial: trial.is_pending.any(), attempt, first)
     return end.is_curved, xp.where(end.is_curved, end.margins, margin)
 

@@ -125,7 +125,7 @@ def _key(value: Any, rules: list[str]) -> Hashable:
     """Something hashable that is equal for equal programs. It notes custom rules in `rules`."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return _key(getattr(value, "consts", []), rules), _equations(value, rules)
-    if type(value) in (tuple, list):
+    if isinstance(value, tuple | list):  # a linear solve keeps its programs in a named tuple
         return tuple(_key(item, rules) for item in value)
     if isinstance(value, jax.core.Tracer):
         return object()

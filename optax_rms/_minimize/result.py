@@ -6,20 +6,18 @@ from textwrap import fill
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import keystr
 
 from optax_rms._base.arguments import POSITIVE, check_choice, check_number, concrete_or_none
-from optax_rms._base.numerics import nan_where, one_with_no_slope
 from optax_rms._base.trees import some
 from optax_rms._base.types import Scalar, Tree
-from optax_rms._base.vectors import flatten, length, unflatten
+from optax_rms._minimize import uncertainty
 from optax_rms._minimize.message import message_for
-from optax_rms._minimize.status import STATUSES, Mark, Status
+from optax_rms._minimize.status import STATUSES, Status
 
-LossKind: TypeAlias = Literal["nll", "squares"]
+LossKind: TypeAlias = Literal["nll", "chi2", "squares"]
 
 
 class Result(NamedTuple):
@@ -48,18 +46,15 @@ class Result(NamedTuple):
         """The standard error of each fitted parameter, in a tree like the parameters.
 
         A parameter that the loss does not determine gets inf. One that a bound holds gets NaN, and
-        so do all of them if the fit did not converge.
+        counts as known in the errors of the rest. All get NaN if the fit did not converge.
 
         Args:
-          loss: `"nll"` if the loss is minus a log-likelihood, summed over the data. `"squares"` if
-            it is a sum or a mean of squared residuals, whose variance is then estimated.
+          loss: `"nll"` if the loss is minus a log-likelihood, summed over the data. `"chi2"` if
+            it is a sum of squared residuals, each divided by its known sigma. `"squares"` if it is
+            a sum or a mean of squared residuals, whose variance is then estimated.
           rows: For `"squares"`, the number of residuals.
         """
-        root, is_unknown, is_undetermined = self._covariance_root(loss, rows)
-        errors = nan_where(is_unknown, jnp.where(is_undetermined, jnp.inf, length(root.mT)))
-        leading = errors.ndim - 1
-        like = jax.tree.map(lambda x: jnp.zeros(x.shape[leading:], root.dtype), self.status.marks)
-        return unflatten(errors, like)
+        return uncertainty.standard_errors(self.status, self._scale(loss, rows))
 
     def covariance(self, loss: LossKind, rows: Scalar | None = None) -> Array:
         """The covariance of the fitted parameters, as a matrix in the order of `ravel_pytree`.
@@ -71,15 +66,10 @@ class Result(NamedTuple):
           loss: As for `standard_errors`.
           rows: As for `standard_errors`.
         """
-        root, is_unknown, is_undetermined = self._covariance_root(loss, rows)
-        is_bad = is_unknown | is_undetermined
-        matrix = jnp.matmul(root.mT, root, precision="highest")
-        matrix = nan_where(is_bad[..., None] | is_bad[..., None, :], matrix)
-        is_diagonal = jnp.eye(root.shape[-1], dtype=bool)
-        return jnp.where((is_undetermined & ~is_unknown)[..., None] & is_diagonal, jnp.inf, matrix)
+        return uncertainty.covariance(self.status, self._scale(loss, rows))
 
-    def _covariance_root(self, loss: LossKind, rows: Scalar | None) -> tuple[Array, Array, Array]:
-        """R, where RᵀR is the covariance, and which parameters get NaN and inf."""
+    def _scale(self, loss: LossKind, rows: Scalar | None) -> uncertainty.Scale:
+        """Checks that the fit has standard errors for this kind of loss."""
         check_choice("loss", loss, get_args(LossKind))
         if (rows is None) == (loss == "squares"):
             raise ValueError(
@@ -91,25 +81,15 @@ class Result(NamedTuple):
                 "This fit did not take the whole Hessian, so it has no standard errors. Above 512 "
                 'parameters, and up to 4,096, pass variant="matrix" to minimize.'
             )
-        root = jnp.asarray(self.status.inverse_root)
-        marks = flatten(self.status.marks, jnp.int8, root.shape[:-2])
-        is_unknown = (marks & Mark.HELD != 0) | jnp.isnan(root).any(-2)
         if rows is not None:
             check_number("rows", rows, POSITIVE)
-            freedom = rows - (jnp.abs(root) > 0).any(-1).sum(-1)
-            if (known := concrete_or_none(freedom)) is not None and np.any(known <= 0):
+            count, root = map(concrete_or_none, (rows, self.status.inverse_root))
+            if count is not None and root is not None and np.any(count <= uncertainty.rank(root)):
                 raise ValueError(
                     f"rows={rows} leaves nothing to estimate the variance from. It must be the "
                     "number of residuals, and more than the number of parameters."
                 )
-            variance = nan_where(freedom <= 0, self.value / freedom.astype(root.dtype))
-            root *= jnp.sqrt(2 * variance)[..., None, None]
-        # The model is not differentiated, and a derivative of 0 would be wrong.
-        return (
-            root * one_with_no_slope(self.value)[..., None, None],
-            is_unknown,
-            marks & Mark.UNDETERMINED != 0,
-        )
+        return uncertainty.Scale(self.value, 1 if loss == "nll" else 2, rows)
 
     def __repr__(self) -> str:
         if not (isinstance(self.status, Status) and self.status.is_known):

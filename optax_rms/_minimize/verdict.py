@@ -66,7 +66,8 @@ def judge(near: Neighbourhood, is_dense: bool) -> Verdict:
     xp, size, tolerance = near.xp, abs(near.point.value), near.problem.task.tolerance
     # A loose tolerance must not send the probes so far that the loss is no longer quadratic.
     finest = xp.minimum(tolerance, max(TOLERANCE, 8 * near.eps))
-    margin, slack = probes.measure_noise(near) + finest * size, (tolerance - finest) * size
+    margin = probes.measure_noise(near, near.point, 8) + finest * size
+    slack = (tolerance - finest) * size
     tested = _tested_model(near, is_dense, margin, slack)
     model, _, is_curved, margins, *_ = tested
 
@@ -134,6 +135,8 @@ def restart_steps(near: Neighbourhood, verdict: Verdict, is_matrix: bool) -> Arr
     if not is_matrix:
         return 0.1 * xp.minimum(decrement / model.roots, 0.1) * near.scale
     lengths = xp.where(model.firmness(near) > 0, decrement / xp.sqrt(abs(model.curvatures)), np.inf)
+    # Along a direction that the loss ignores, the rule would only follow rounding errors.
+    lengths = xp.where(verdict.findings.is_unused, 0, lengths)
     return (
         0.1 * xp.minimum(lengths, reach(model.directions))[:, None] * model.directions * near.scale
     )

@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from problems import CLASSICS, rosenbrock
 from scipy.optimize import Bounds
@@ -237,3 +238,28 @@ def test_an_nnx_network_with_dropout_and_statistics():
     model = nnx.Sequential(norm, nnx.Dropout(0.01, rngs=rngs), nnx.Linear(1, 1, rngs=rngs))
     result = minimize(lambda m: jnp.mean((m(X) - 3) ** 2), model, max_steps=300)
     assert result.value < 1e-6 and result.params.layers[0].mean[...] == 0
+
+
+def test_pandas_objects_count_as_their_arrays():
+    frame, y = pd.DataFrame(noise(20, 2), columns=["a", "b"]), pd.Series(noise(20, seed=1))
+
+    def by_name(w, x, y):
+        return jnp.sum((x["a"] * w[0] + x["b"] * w[1] - y) ** 2)
+
+    with pytest.raises(IndexError, match=r"pass dict\(frame\)"):
+        minimize(by_name, np.zeros(2), frame, y)
+    for fun, x in [
+        (lambda w, x, y: jnp.sum((x @ w - y) ** 2), frame),
+        (lambda w, x, y: jnp.sum((x[["a", "b"]].to_numpy() @ w - y.to_numpy()) ** 2), frame),
+        (by_name, dict(frame)),
+    ]:
+        assert_close(minimize(fun, np.zeros(2), x, y).params, np.linalg.lstsq(frame, y)[0], 1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(jax.jit, marks=slow)])
+def test_a_float32_start_stays_float32_through_a_restart_with_x64_on(x64, wrap):
+    fit = wrap(lambda k: minimize(lambda k: (jnp.exp(-1e4 * k) - 0.2) ** 2, k))
+    for start in np.float32([1e-4, 2e-4, 5e-5, 1.1e-4]):
+        result = fit(start)
+        assert result.converged and result.params.dtype == "float32"
+        assert result.params == pytest.approx(np.log(5) / 1e4, rel=1e-5)

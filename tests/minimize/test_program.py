@@ -90,3 +90,23 @@ def test_the_cache_keeps_no_data():
     data = weakref.ref(data)
     gc.collect()
     assert data() is None
+
+
+@pytest.mark.parametrize("solve", [jax.scipy.sparse.linalg.cg, jax.scipy.sparse.linalg.gmres])
+def test_an_iterative_solve_is_the_same_program_each_time(solve):
+    def program(shift):
+        def loss(w):
+            return solve(lambda v: shift * v + w * v, jnp.ones(3))[0].sum(), None
+
+        return trace(loss, np.ones(3, "f"))[0]
+
+    assert program(2.0) == program(2.0) != program(3.0)
+
+
+def test_every_product_in_the_derivative_of_a_compiled_fit_has_the_highest_precision():
+    def fit(y):
+        return minimize(lambda w: jnp.sum((noise(5, 2) @ w - y) ** 2), np.zeros(2)).params[0]
+
+    text = jax.jit(jax.grad(jax.jit(fit))).lower(noise(5)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from support import assert_close, noise, quick, slow, versioned
+from support import assert_close, compilations, noise, quick, slow, versioned
 from test_verdict import first_derivative_only
 
 from optax_rms import minimize
@@ -86,7 +86,7 @@ def test_a_bound_gives_nan_and_the_rest_are_as_if_it_were_fixed():
     result = minimize(squares, np.zeros(3), bounds=(None, [np.inf, 1, np.inf]))
     expected = np.insert(sm.OLS(Y - X[:, 1], X[:, ::2]).fit().bse, 1, np.nan)
     assert_close(result.standard_errors("squares", rows=40), expected, rtol=1e-3)
-    assert result.message.endswith("On a bound: params[1].")
+    assert "On a bound: params[1]. A held parameter counts as known" in result.message
 
 
 def test_a_fit_that_did_not_converge_has_none_until_it_goes_on():
@@ -131,9 +131,10 @@ def test_they_have_no_derivative_rather_than_one_of_zero():
 def test_bad_input():
     result = minimize(squares, np.zeros(3))
     for arguments, message in [
-        (("likelihood",), "loss must be one of 'nll', 'squares'"),
+        (("likelihood",), "loss must be one of 'nll', 'chi2', 'squares'"),
         (("squares",), "Pass rows"),
         (("nll", 40), "Pass rows"),
+        (("chi2", 40), "Pass rows"),
         (("squares", 3), "rows=3 leaves nothing"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -178,3 +179,18 @@ def test_it_prints_a_short_summary_and_keeps_its_seven_fields():
 
 def distance_from_two(params):
     return sum(jnp.sum((leaf - 2) ** 2) for leaf in jax.tree.leaves(params))
+
+
+def test_known_sigmas_as_in_statsmodels():
+    sigmas = np.linspace(0.5, 3, 40)
+    expected = sm.WLS(Y, X, sigmas**-2).fit(cov_type="fixed scale")
+    result = minimize(squares, np.zeros(3), X / sigmas[:, None], Y / sigmas)
+    assert_close(result.standard_errors("chi2"), expected.bse, rtol=1e-4)
+    assert_close(result.covariance("chi2"), expected.cov_params(), rtol=1e-3)
+
+
+def test_standard_errors_compile_one_program():
+    result = minimize(squares, np.zeros(3))
+    with compilations() as events:
+        result.standard_errors("squares", rows=np.float32(40))
+    assert len(events) <= 1
