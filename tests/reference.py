@@ -137,3 +137,47 @@ def kronecker_rprop(grads, first=0.01, eta_minus=0.2, eta_plus=1.2, ceiling=1.0,
             block[:] = [x * each / abs(x).max() for x in block]
         last = gs
     return [np.array(column) for column in zip(*steps, strict=True)]
+
+
+def in_one_block(n, size, block_size):
+    """For each pair of indices along an axis of n, whether they are in one block."""
+    count = -(-n // min(block_size, max(size, 2**18) // n))
+    labels = np.arange(n) // -(-n // count)
+    return labels[:, None] == labels
+
+
+def _along_each(factors, x):
+    for axis, factor in enumerate(factors):
+        x = np.moveaxis(np.tensordot(factor, x, (1, axis)), 0, axis)
+    return x
+
+
+def kronecker_rmsprop(grads, rate, decay=0.98, momentum=0.98, damping=1e-5, block_size=512):
+    """The steps for a stream of lists of arrays, none of which is all 0."""
+
+    def ms(*arrays):
+        return np.mean(np.hstack([x.ravel() for x in arrays]) ** 2)
+
+    factors = [[np.eye(n) for n in g.shape] for g in grads[0]]
+    bs, v, r, steps = [0.0] * len(factors), np.ones(len(factors)), None, []
+    for gs in grads:
+        ws = [_along_each([x.T for x in own], g) for own, g in zip(factors, gs, strict=True)]
+        mean = ms(*(w / np.sqrt(x) for w, x in zip(ws, v, strict=True)))
+        r = mean if r is None else 0.9 * r + 0.1 * mean
+        v = decay * v + (1 - decay) * np.array(list(map(ms, ws))) / r
+        v, r, es, ds = v / np.median(v), r * np.median(v), [], []
+        for i, (g, own) in enumerate(zip(gs, factors, strict=True)):
+            u = ws[i] / np.sqrt(v[i] * r)
+            for axis, n in enumerate(g.shape):
+                f, left = np.moveaxis(u - (1 - momentum) * bs[i], axis, 0).reshape(n, -1), own[axis]
+                c = (f @ f.T / f.shape[1] + damping * ms(g) / (v[i] * r) * left.T @ left) / ms(u)
+                is_kept = in_one_block(n, g.size, block_size)
+                c = is_kept * c - np.trace(c) / n * np.eye(n)
+                norms = np.sqrt(is_kept @ (c**2).sum(1)) + 1e-300  # of each row's block
+                left = left - np.minimum((1 - decay) / 2, 0.25 / norms)[:, None] * left @ c
+                own[axis] = left / np.sqrt((left**2).sum() / n)
+            bs[i] = momentum * bs[i] + u
+            es.append(0.95 * bs[i] + 0.05 * u / (1 - momentum))
+            ds.append((g != 0) * _along_each(own, es[i]) * np.clip(v[i] ** -0.5, 1 / 3, 3))
+        steps.append([rate * d * np.sqrt(ms(*es) / max(ms(*ds), ms(d) / 9)) for d in ds])
+    return [np.array(column) for column in zip(*steps, strict=True)]

@@ -23,6 +23,7 @@ from support import noise, scan
 from optax_rms import (
     compensate_rounding,
     interop,
+    kronecker_rmsprop,
     kronecker_rprop,
     matrix_rprop,
     presets,
@@ -107,6 +108,11 @@ RUNS = {
     "kronecker": lambda: kronecker_rprop(),
     "kronecker-one-array": lambda: kronecker_rprop(0.1),
     "kronecker-retreating": lambda: kronecker_rprop(bounds=(-1e3, 1e3), retreat=True),
+    "factored-rms": lambda: kronecker_rmsprop(SCHEDULE),
+    "factored-rms-one-array": lambda: kronecker_rmsprop(0.1),
+    "factored-rms-in-blocks": lambda: kronecker_rmsprop(
+        0.1, block_size=4, batch_axes={"a": 1, "b": 0, "c": 0}
+    ),
     "unused-partition": lambda: optax.partition(
         {"first": rprop(0.1), "second": rmsprop(0.1)}, lambda params: "second"
     ),

@@ -56,7 +56,11 @@ MATRIX = {
     "kronecker": optax_rms.kronecker_rprop,
     "kronecker-bounded": partial(optax_rms.kronecker_rprop, bounds=(-3.0, 3.0), retreat=True),
 }
-ALL = RULES | PRESETS | STAGES | MATRIX
+KRONECKER_RMS = {
+    "kronecker-rms": optax_rms.kronecker_rmsprop,
+    "kronecker-rms-blocks": partial(optax_rms.kronecker_rmsprop, weight_decay=0.1, block_size=2),
+}
+ALL = RULES | PRESETS | STAGES | MATRIX | KRONECKER_RMS
 # One of each kind of state, for the wrappers that see nothing else of an optimizer.
 KINDS = {
     name: ALL[name]
@@ -67,6 +71,7 @@ KINDS = {
         "rprop-16bit",
         "rprop-bounded",
         "kronecker-bounded",
+        "kronecker-rms",
         "smorms3",
         "torch_rmsprop",
         "torch_rprop",
@@ -96,6 +101,11 @@ def noise(*shape, seed=0):
 def tree(*leading, seed=0):
     """A small tree of noise, or with a leading axis a stream of them."""
     return {"bias": noise(*leading, 3, seed=seed), "kernel": noise(*leading, 2, 3, seed=seed + 1)}
+
+
+def stream(shapes, length, dtype="f"):
+    """Gradients for a list of leaves, with a mean that is not 0."""
+    return [(0.7 + noise(length, *s, seed=n)).astype(dtype) for n, s in enumerate(shapes)]
 
 
 def scan(tx, params, grads, state=None, values=None):

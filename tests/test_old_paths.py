@@ -53,6 +53,7 @@ def test_the_paths_that_new_pickles_name():
         "_minimize.result.Result",
         "_minimize.status.Status",
         "_optimizers.compensation.api.CompensationState",
+        "_optimizers.kronecker_rmsprop.state.KroneckerRmsState",
         "_optimizers.kronecker_rprop.state.KroneckerState",
         "_optimizers.matrix_rprop.state.MatrixState",
         "_optimizers.rmsprop.state.ScaleByVarianceState",

@@ -21,14 +21,26 @@ def common_dtype(tree: Tree) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if is_wide else jnp.float32)
 
 
+def replicated(array: Array) -> Array:
+    """An array on an explicit mesh, whole on each device. Any other is left as it is."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
+def sharded_like(array: Array, like: Array) -> Array:
+    """The inverse of `replicated`."""
+    sharding = jax.typeof(like).sharding
+    return jax.sharding.reshard(array, sharding) if any(sharding.spec) else array
+
+
 def flatten(tree: Tree, dtype: DTypeLike, leading: tuple[int, ...] = ()) -> Array:
     """All the leaves end to end. Unlike `ravel_pytree`, this works on an explicit mesh."""
 
     def flat(leaf: Array) -> Array:
-        sharding = jax.typeof(leaf).sharding
-        if any(sharding.spec):
-            leaf = jax.sharding.reshard(leaf, sharding.update(spec=PartitionSpec()))
-        return jnp.asarray(leaf, dtype).reshape(*leading, np.size(leaf) // math.prod(leading))
+        whole = jnp.asarray(replicated(leaf), dtype)
+        return whole.reshape(*leading, np.size(leaf) // math.prod(leading))
 
     return jnp.concatenate([*map(flat, jax.tree.leaves(tree))] or [jnp.zeros(0, dtype)], -1)
 
@@ -43,9 +55,7 @@ def unflatten(vector: Array, like: Tree) -> Tree:
     def part(end: int, leaf: Array) -> Array:
         kind = jax.typeof(leaf)
         piece = vector[..., end - kind.size : end].reshape(vector.shape[:-1] + kind.shape)
-        if any(kind.sharding.spec) and vector.ndim == 1:
-            piece = jax.sharding.reshard(piece, kind.sharding)
-        return piece.astype(kind.dtype)
+        return (sharded_like(piece, leaf) if vector.ndim == 1 else piece).astype(kind.dtype)
 
     return jax.tree.unflatten(structure, list(map(part, accumulate(map(np.size, leaves)), leaves)))
 

@@ -24,6 +24,10 @@ _WAY_OUT = (
     "Use the state from this optimizer's init, or move another run's state over with "
     "optax_rms.interop.convert_state(state, like=tx.init(params))"
 )
+_IN_SHARD_MAP = (
+    "Inside shard_map a rule sees only one shard, so give each buffer its parameter's spec. The "
+    "matrix and Kronecker rules need whole arrays, so call their update outside shard_map"
+)
 
 
 def _passes(assertion: Callable[..., None], *arguments: object) -> bool:
@@ -66,9 +70,10 @@ def assert_array(name: str, array: Array, shape: tuple[int, ...], dtype: DTypeLi
     """Asserts the shape and dtype of one array of the state."""
     found, dtype = jax.typeof(array), jnp.dtype(dtype)
     if not (_passes(chex.assert_shape, found, shape) and _passes(chex.assert_type, found, dtype)):
+        sees_shards = found.shape != shape and jax.sharding.get_abstract_mesh().manual_axes
         raise AssertionError(
-            f"State {name} has dtype {found.dtype} and shape {found.shape}, "
-            f"but should have dtype {dtype} and shape {shape}. {_WAY_OUT}"
+            f"State {name} has dtype {found.dtype} and shape {found.shape}, but should have dtype "
+            f"{dtype} and shape {shape}. {_IN_SHARD_MAP if sees_shards else _WAY_OUT}"
         )
 
 

@@ -73,14 +73,15 @@ def read_state(state: Tree) -> dict[str, Tree]:
     | `mean_square` | RMSprop, SMORMS3 | v, before any bias correction |
     | `mean` | centered RMSprop, SMORMS3 | m, the average gradient |
     | `variance` | centered RMSprop | v − m², which it keeps in place of v |
-    | `momentum` | RMSprop | b, which has the sign of the gradients |
+    | `momentum` | RMSprop, Kronecker RMSprop | b, which has the sign of the gradients |
     | `step_size` | every Rprop | Δ, or the length of the parameter's row of B |
     | `sign` | Rprop | the stored sign of the gradient: −1, 0 or 1 |
     | `memory` | SMORMS3 | n |
 
     The momentum holds the rate (w −= b) unless `lr_in_momentum` is False (w −= lr·b), as it is in
-    `torch_rmsprop` and `sb3_rmsprop`. The PyTorch presets keep a complex parameter as a pair of
-    real arrays, and it reads as that pair. The function works under `jit`.
+    `torch_rmsprop` and `sb3_rmsprop`. Kronecker RMSprop's holds no rate, and sums the gradients
+    after their products with the factors. The PyTorch presets keep a complex parameter as a pair
+    of real arrays, and it reads as that pair. The function works under `jit`.
 
     Args:
       state: The state of one of our rules, or any that encloses it, such as a chain's. It may have

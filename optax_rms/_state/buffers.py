@@ -17,6 +17,7 @@ from optax_rms._base.types import Tree
 from optax_rms._engine import checks
 from optax_rms._engine.creation import nearest_codes, placed_like
 from optax_rms._engine.leaf import compiled
+from optax_rms._optimizers.kronecker_rmsprop.state import KroneckerRmsState
 from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
 from optax_rms._optimizers.matrix_rprop import state as matrix_state
 from optax_rms._optimizers.rmsprop.state import (
@@ -51,6 +52,7 @@ _FIELDS: dict[type, dict[str, str]] = {
     ScaleByVarianceState: {"mu": "mean", "variance": "variance"},
     optax.TraceState: {"trace": "momentum"},
     VelocityState: {"velocity": "momentum"},
+    KroneckerRmsState: {"whitened_momentum": "momentum"},
     Smorms3State: {name: name for name in Smorms3State._fields},
 }
 # Each other stage is read and written by the module that defines it.
@@ -66,6 +68,14 @@ def is_rprop(stage: Stage) -> bool:
 def has_matrix(stage: Stage) -> bool:
     """Whether a stage is matrix or Kronecker Rprop's."""
     return _VIEWS.get(type(stage.node)) is matrix_state
+
+
+def factor_shapes(stage: Stage, name: str) -> tuple[tuple[int, ...], ...] | None:
+    """The shapes of the factors that a Kronecker rule has under a leaf's name, if any."""
+    factors = getattr(stage.node, "factors", None) if stage.is_ours else None
+    if not isinstance(factors, dict) or name not in factors:
+        return None
+    return tuple(map(jnp.shape, jax.tree.leaves(factors[name])))
 
 
 def holds_rate(stage: Stage) -> bool:

@@ -20,13 +20,22 @@ from optax_rms._base.trees import (
 from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._engine.creation import placed_like
+from optax_rms._optimizers.kronecker_rmsprop import state as kronecker_rms
 from optax_rms._optimizers.matrix_rprop import state as matrix_state
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, map_stages, nesting_fields, required_stages
 from optax_rms._storage import WRAPPERS, codes_of
 
 # The fields of our stages, and of optax's, that are not shaped like the parameters.
-_GLOBAL = ("count", "last_value", "shrink", "has_origins", "step_matrix", "step_factors")
+_GLOBAL: tuple[str, ...] = (
+    "count",
+    "last_value",
+    "shrink",
+    "has_origins",
+    "step_matrix",
+    "step_factors",
+)
+_GLOBAL += ("factors", "leaf_scales", "shared_scale")
 _SETTINGS = ("hyperparams", "hyperparams_states")
 # What optax calls a count of steps, and a mean square whose bias that count corrects.
 _COUNTS, _SQUARES = ("count", "t"), ("nu", "n", "exp_avg_sq")
@@ -38,11 +47,13 @@ def reset_state(state: Tree, like: Tree, where: Tree) -> Tree:
     It reaches every part that is shaped like the parameters, in any storage and in optax's stages
     too. Schedules and injected settings stay as they are. It works under `jit`.
 
-    Two kinds of state cannot be taken apart weight by weight. With `bias_correction`, and in
+    Some kinds of state cannot be taken apart weight by weight. With `bias_correction`, and in
     optax's Adam and its relatives, one count says how old every mean square is, so a cleared one
     would step too far. It gets the mean of the rest of its leaf, or that of the rule's other leaves
     if its own has had no gradients. If no mean square is left, the count is reset too. In matrix
     and Kronecker Rprop, a weight takes the step size of `like` as nearly as the form of B allows.
+    Kronecker RMSprop clears the momentum there, and restarts the factors of an array that is reset
+    as a whole.
 
     Args:
       state: Any state that `read_state` takes.
@@ -100,6 +111,8 @@ def reset_state(state: Tree, like: Tree, where: Tree) -> Tree:
         count, square = ({*old._fields} & {*names} for names in (_COUNTS, _SQUARES))
         if count and square:
             return _keeping_their_age(stage, after, new, masks, *count, *square)
+        if isinstance(old, kronecker_rms.KroneckerRmsState):
+            return kronecker_rms.reset(after.node, new, masks.of(buffers.shapes(stage)))
         if buffers.has_matrix(stage):
             return matrix_state.reset(after.node, new, masks.of(buffers.shapes(stage)))
         return after.node

@@ -1,6 +1,7 @@
 """Moves a state into the layout of another optimizer, matching its buffers by parameter."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Literal, get_args
 
 import jax
@@ -15,6 +16,7 @@ from optax_rms._base.trees import PlainKeyPath, plain_key_path, some
 from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._engine.creation import placed_like
+from optax_rms._optimizers.factors.tree import name_for
 from optax_rms._state import buffers
 from optax_rms._state.buffers import Slot, holds_rate
 from optax_rms._state.walk import Stage, our_stages
@@ -42,7 +44,8 @@ def convert_state(
     Buffers are matched by parameter path, so the two may differ in their storage, chains,
     partitions and wrappers. Step counts and other stages' state come along, and a stage that only
     `like` has starts afresh. It never drops anything or chooses a setting unless you say so.
-    Between the kinds of Rprop, the step sizes come along.
+    Between the kinds of Rprop, the step sizes come along. In a Kronecker rule, each leaf keeps its
+    factors.
 
     `state` may be ours in any format version, or from `optax.rmsprop` or `optax.rprop`. Three
     things are not determined by what is saved:
@@ -96,21 +99,22 @@ def convert_state(
     step = None if step is None else whole_number("step", step)
     carried = carry(sources, targets, settings, step, extra == "drop")
     rates = {plain_key_path(path): rate for path, rate in jax.tree.leaves_with_path(learning_rate)}
-    unused: dict[tuple[str, PlainKeyPath], list[tuple[Slot, Array]]] = defaultdict(list)
+    unused: dict[Hashable, list[tuple[Slot, Array]]] = defaultdict(list)
     for slot, value in buffers.read_slots(state):
-        unused[slot.name, slot.key_path].append((slot, value))
+        unused[_meaning(slot)].append((slot, value))
     filled: list[tuple[Slot, Slot]] = []
     lacking: list[Slot] = []
 
     def fetch(slot: Slot) -> Array | None:
-        centered = unused["variance", slot.key_path], unused["mean", slot.key_path]
-        if slot.name == "mean_square" and all(centered) and not unused[slot.name, slot.key_path]:
-            (source, variance), (_, mean) = centered[0].pop(0), centered[1][0]
-            unused[slot.name, slot.key_path].append((source, variance + abs_sq(mean)))
-        if not unused[slot.name, slot.key_path]:
+        found = unused[_meaning(slot)]
+        variances, means = (unused[_meaning(slot._replace(name=n))] for n in ("variance", "mean"))
+        if slot.name == "mean_square" and variances and means and not found:
+            source, variance = variances.pop(0)
+            found.append((source, variance + abs_sq(means[0][1])))
+        if not found:
             lacking.append(slot)
             return None
-        source, value = unused[slot.name, slot.key_path].pop(0)
+        source, value = found.pop(0)
         filled.append((source, slot))
         return _in_units_of(slot, source, _shaped(_label(slot), value, slot.shape), rates)
 
@@ -129,6 +133,15 @@ def convert_state(
         return placed_like(template, jnp.array(array, kind.dtype))
 
     return jax.tree.map_with_path(other, converted)
+
+
+def _meaning(slot: Slot) -> Hashable:
+    """What two slots share if one can fill the other.
+
+    Kronecker RMSprop's momentum has been multiplied by its factors, and means nothing without them.
+    """
+    blocks = buffers.factor_shapes(slot.stage, name_for(slot.key_path))
+    return slot.name, slot.key_path, blocks if slot.name == "momentum" else None
 
 
 def _label(slot: Slot) -> str:
@@ -189,8 +202,9 @@ def _check_all_placed(
         raise ValueError(
             f"like has no place for {some(lost)}"
             + (f", and has {some(absent)} instead. " if absent else ". ")
-            + "Build like from the same parameters, with the same rule, centered, momentum and "
-            'bias_correction and the same other stages, or pass extra="drop" to leave these behind.'
+            + "Build like from the same parameters, with the same rule, centered, momentum, "
+            "bias_correction, block_size and batch_axes and the same other stages, or pass "
+            'extra="drop" to leave these behind.'
         )
     if absent and missing == "error":
         raise ValueError(

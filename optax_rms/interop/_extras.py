@@ -12,6 +12,7 @@ from jax.tree_util import GetAttrKey, KeyPath, SequenceKey, keystr
 from optax_rms._base.trees import PlainKeyPath, plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._optimizers.compensation.api import CompensationState
+from optax_rms._optimizers.kronecker_rmsprop.state import KroneckerRmsState
 from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, nesting_fields, stages
@@ -27,6 +28,9 @@ _SCHEDULES = (
 )
 # These may be left behind, since another storage or variant has no use for them.
 _OPTIONAL = ("dither", "last_value", "step_matrix", "step_factors", "last_gradients")
+# These have an entry under each leaf's name.
+_BY_NAME = ("factors", "leaf_scales")
+_NOT_BUFFERS = (*_BY_NAME, "shared_scale", "count", *_OPTIONAL)
 
 
 class Extra(NamedTuple):
@@ -130,13 +134,19 @@ def _leaves(stage: Stage) -> Iterator[Extra]:
         if stage.is_ours and codec_of(value).layout.dither:
             owner, at = (field, type(value)), (*at, GetAttrKey("dither"))
             field, value = "dither", value.dither
-        elif field in nesting or (stage.is_ours and field not in ("count", *_OPTIONAL)):
+        elif field in nesting or (stage.is_ours and field not in _NOT_BUFFERS):
             continue
         elif buffers.is_rprop(stage):  # a matrix fits only the same parameters, in the same order
             owner = tuple(_key_paths(buffers.shapes(stage))) if buffers.has_matrix(stage) else None
         for path, leaf in jax.tree.leaves_with_path(value):
-            key_path = plain_key_path(path)
-            yield Extra((owner, field, key_path), stage, field, key_path, (*at, *path), leaf)
+            key_path, blocks = plain_key_path(path), None
+            if stage.is_ours and field in _BY_NAME:  # they fit only factors of the same shapes
+                if not key_path:  # it only stands in for an empty dict
+                    continue
+                blocks = buffers.factor_shapes(stage, key_path[0])
+            yield Extra(
+                (owner, field, key_path, blocks), stage, field, key_path, (*at, *path), leaf
+            )
 
 
 def _key_paths(tree: Tree) -> Iterable[PlainKeyPath]:
@@ -154,7 +164,8 @@ def _rule(stage: Stage, leaves: list[Extra]) -> set[Hashable]:
     if buffers.is_rprop(stage):
         return {"Rprop"}
     if stage.is_ours:
-        return {"SMORMS3" if isinstance(stage.node, Smorms3State) else "RMSprop"}
+        is_own = isinstance(stage.node, Smorms3State | KroneckerRmsState)
+        return {type(stage.node).__name__ if is_own else "RMSprop"}
     return {type(stage.node) for leaf in leaves if not (leaf.is_step_counter or leaf.is_setting)}
 
 

@@ -32,7 +32,10 @@ from optax_rms import rmsprop, rprop
 
 pytestmark = versioned
 
-MATRICES = {"kronecker": optax_rms.kronecker_rprop(retreat=True)}
+MATRICES = {
+    "kronecker": optax_rms.kronecker_rprop(retreat=True),
+    "kronecker-rms": optax_rms.kronecker_rmsprop(0.003),
+}
 X = noise(32, 4)
 Y = X @ noise(4, 4, seed=1)
 

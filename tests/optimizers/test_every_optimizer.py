@@ -11,6 +11,7 @@ import pytest
 from support import (
     ALL,
     KINDS,
+    KRONECKER_RMS,
     MATRIX,
     PRESETS,
     RULES,
@@ -118,7 +119,8 @@ def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
     strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
     with jax.enable_x64(is_x64), strict[0], strict[1]:
         params = [jax.ShapeDtypeStruct((2, 3), dtype) for dtype in dtypes]
-        tx = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32) if is_injected else make
+        static = options_of(make).keys() & {"block_size"}
+        tx = optax.inject_hyperparams(make, static, jnp.float32) if is_injected else make
         tx = tx(RATE)
         state = jax.eval_shape(tx.init, params)
         updates, after = jax.eval_shape(lambda p, s: tx.update(p, s, p, value=1.0), params, state)
@@ -180,7 +182,7 @@ def test_tree_map_params_finds_every_buffer(make):
     assert fits
     assert all(fits)
     globals_ = [leaf.shape for leaf in jax.tree.leaves(state) if leaf.size > 2]
-    assert len(globals_) == (make in MATRIX.values())  # B
+    assert bool(globals_) == (make in (MATRIX | KRONECKER_RMS).values())  # their matrices
 
 
 @each(KINDS | CHAINS | MATRIX)
@@ -207,7 +209,13 @@ def test_a_none_gradient_leaves_its_state_alone(make):
     assert not all(map(np.array_equal, leaves(after, "bias"), leaves(before, "bias")))
 
 
-@each({name: make for name, make in (RULES | STAGES).items() if not needs_params(make)})
+@each(
+    {
+        name: make
+        for name, make in (RULES | STAGES | KRONECKER_RMS).items()
+        if not needs_params(make)
+    }
+)
 @quick(3)
 def test_params_are_optional(make):
     tx = make(RATE)
@@ -215,7 +223,9 @@ def test_params_are_optional(make):
     assert_close(updates, jax.tree.map(lambda u: u[0], baseline(make)))
 
 
-@each({name: make for name, make in (RULES | PRESETS).items() if "rprop" not in name})
+@each(
+    {name: make for name, make in (RULES | PRESETS | KRONECKER_RMS).items() if "rprop" not in name}
+)
 @quick(4)
 def test_a_schedule_adds_the_only_count(make):
     if options_of(make).get("bias_correction"):

@@ -7,16 +7,12 @@ import numpy as np
 import optax
 import pytest
 import reference
-from support import assert_close, compilations, noise, quick, scan, tree, walk
+from support import assert_close, compilations, noise, quick, scan, stream, tree, walk
 
 from optax_rms import kronecker_rprop, rprop, step_sizes, write_state
 from optax_rms.interop import convert_state
 
 SHAPES = [(), (3,), (4, 3), (1, 5, 1), (4, 3), (2, 2, 3, 2)]
-
-
-def stream(shapes, length, dtype):
-    return [(0.7 + noise(length, *s, seed=n)).astype(dtype) for n, s in enumerate(shapes)]
 
 
 def assert_follows_the_formula(grads, settings, tolerance):

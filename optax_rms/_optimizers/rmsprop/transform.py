@@ -5,10 +5,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 from optax_rms._base.arguments import (
@@ -18,11 +17,10 @@ from optax_rms._base.arguments import (
     check_number,
     check_rate,
     concrete_or_none,
-    is_function,
     is_off,
 )
 from optax_rms._base.numerics import at_least, at_least_tiny, clamp_setting, real_scalar, root
-from optax_rms._base.trees import broadcast_prefix, picked
+from optax_rms._base.trees import picked
 from optax_rms._base.types import Rate, Scalar, Transformation, Tree
 from optax_rms._engine import checks, creation, schedule
 from optax_rms._engine.leaf import compiled
@@ -36,6 +34,7 @@ from optax_rms._optimizers.rmsprop.state import (
     ScaleByVarianceState,
     VelocityState,
 )
+from optax_rms._optimizers.weight_decay import check_mask, left_out
 from optax_rms._storage import AVERAGES, Storage, codes_of
 
 
@@ -170,34 +169,12 @@ def _update(
     return updates, (scaling, schedule.advance(rate_state), momentum)
 
 
-_MASK_IS_STATIC = (
-    "optax.inject_hyperparams takes a function for a schedule, and calls it on the step count, "
-    'unless you give it static_args="weight_decay_mask".'
-)
-
-
-def _undecayed(mask: Tree, weights: Tree) -> frozenset[KeyPath]:
-    """The paths of the weights that `mask` leaves out."""
-    flags = broadcast_prefix(
-        "weight_decay_mask", mask(weights) if is_function(mask) else mask, weights
-    )
-    for path, flag in flags.items():
-        if flag is None or np.ndim(flag) or isinstance(flag, jax.core.Tracer):
-            raise TypeError(
-                f"weight_decay_mask has {flag!r} for params{keystr(path)}, but needs one True or "
-                f"False that is known before the step is traced. {_MASK_IS_STATIC}"
-            )
-    return frozenset(path for path, flag in flags.items() if not flag)
-
-
 def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Transformation:
     """RMSprop. With no learning rate it has no minus sign either."""
     options.check()
     if learning_rate is not None:
         check_rate("learning_rate", learning_rate)
-    is_injected = any(isinstance(x, jax.Array) for x in (options.decay, options.weight_decay))
-    if is_injected and isinstance(mask, bool | np.bool_ | jax.Array):
-        raise TypeError(f"weight_decay_mask is {mask} for all the parameters. {_MASK_IS_STATIC}")
+    check_mask(mask, options.decay, options.weight_decay)
     stages, decays = options.stages(learning_rate), not is_off(options.weight_decay)
     gain = 1 - options.decay  # before any cast: in float32, 1 − 0.999 has only four good digits
 
@@ -219,7 +196,7 @@ def build(options: Options, learning_rate: Rate | None, mask: Tree = None) -> Tr
         if decays:
             weights = checks.weights_for(updates, params, f"weight_decay={options.weight_decay}")
             if mask is not None:  # over all the parameters, so that it is the same at every step
-                undecayed = _undecayed(mask, picked(params, codes_of(state[0][-1])))
+                undecayed = left_out(mask, picked(params, codes_of(state[0][-1])))
         return update_skipping_none(
             lambda grads, weights: _update(undecayed, options, gain, rate, grads, state, weights),
             updates,
