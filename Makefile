@@ -6,7 +6,7 @@ WORKERS ?= auto
 PYTEST = pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal
 GALLERY = train_digits saddle_and_plateau minibatch_drift adagrad_to_rmsprop no_tuning encoder \
 	compare_storage bfloat16_weights a2c_cartpole gaussian_process valley
-WITH_PEERS = resume_from_torch heat_equation
+WITH_PEERS = resume_from_torch heat_equation burgers_equation
 
 # The installs write no bytecode, so the first import must.
 unexport PYTHONDONTWRITEBYTECODE
@@ -50,7 +50,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/has-examples $(VENV)/has-bench
-	$(BIN)/python benchmarks/step_time.py $(ARGS)
+	$(BIN)/python -m benchmarks.step_time $(ARGS)
 
 gallery: $(VENV)/has-examples $(VENV)-peers/ready
 	set -e; for name in $(GALLERY); do $(BIN)/python examples/$$name.py; done

@@ -1,14 +1,10 @@
 """How far RMSprop's steps with compact state are from those with full state."""
 
-import sys
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a bare checkout
 
 import optax_rms
 

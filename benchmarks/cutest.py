@@ -6,12 +6,8 @@ JAX. Many have several minima, so an answer is judged by what other solvers can 
 
 import argparse
 import re
-import sys
 import warnings
 from functools import partial
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jax
 import jax.numpy as jnp

@@ -1,15 +1,11 @@
 """What `from_torch` costs: its time for many groups, and its peak memory for a large state."""
 
-import resource
-import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a bare checkout
-
+from benchmarks.helpers.memory import peak_bytes
 from optax_rms.interop import from_torch
 
 SETTINGS = {"alpha": 0.99, "eps": 1e-8, "momentum": 0.9, "centered": False, "foreach": None}
@@ -31,11 +27,6 @@ def state_dict(groups, shape):
 
 def transposed(weights):
     return {name: weight.T for name, weight in weights.items()}
-
-
-def peak_bytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 if __name__ == "__main__":

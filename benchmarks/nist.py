@@ -8,18 +8,15 @@ import argparse
 import ast
 import operator
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from minimisers import MINIMISERS
+
+from benchmarks.helpers.minimisers import MINIMISERS
 
 OPERATORS = {
     ast.Add: operator.add,

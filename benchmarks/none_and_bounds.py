@@ -1,20 +1,16 @@
 """Two costs that must not grow: eager updates with gradients of None, and compiling with bounds."""
 
-import sys
 import time
 from functools import partial
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from import_cost import peak_bytes
-from jax_steps import compile_step, update_and_apply
 
 import optax_rms
+from benchmarks.helpers.jax_steps import compile_step, update_and_apply
+from benchmarks.helpers.memory import peak_bytes
 
 
 def with_random_none(tx, steps=150):

@@ -1,21 +1,16 @@
 """Plain calls of `minimize` beside others: the first, which compiles, and later ones."""
 
-import sys
 import time
 from functools import partial
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optimistix
 import scipy.optimize
-from many_fits import TASKS
 
 import optax_rms
+from examples.helpers.decays import TASKS
 
 TASK, CALLS, ROUNDS = TASKS["Least squares"], 50, 3
 WITH_GRADIENT, BFGS = jax.jit(jax.value_and_grad(TASK.loss)), optimistix.BFGS(1e-8, 1e-10)

@@ -1,12 +1,9 @@
-"""How the full-batch rules scale: their steps, and the seconds that `minimize` takes with each."""
+"""How the rules with matrices scale: their steps, their compiling, and `minimize` with each."""
 
 import argparse
-import sys
 import time
+from functools import partial
 from itertools import pairwise
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jax
 import jax.numpy as jnp
@@ -14,44 +11,65 @@ import numpy as np
 import optax
 
 import optax_rms
+from benchmarks.helpers.training import least_seconds
+from examples.helpers.soap import soap
 
 
-def seconds_per_step(tx, params, steps):
-    """Inside a compiled loop, with a gradient that is nearly free."""
+def stepper(tx, params, steps):
+    """A call that takes some steps in a compiled loop, with a gradient that is nearly free."""
 
     def gradient(w):
-        return jnp.sin(50 * w + jnp.arange(w.size).reshape(w.shape))
+        return (w * 1e4 + jnp.arange(w.size).reshape(w.shape) * 0.618) % 1 - 0.5
 
     def step(_, carry):
         updates, state = tx.update(jax.tree.map(gradient, carry[0]), carry[1])
         return optax.apply_updates(carry[0], updates), state
 
-    run, carry = jax.jit(lambda c: jax.lax.fori_loop(0, steps, step, c)), (params, tx.init(params))
-    seconds = []
-    for _ in range(3):  # the first compiles
-        began = time.perf_counter()
-        jax.block_until_ready(run(carry))
-        seconds.append(time.perf_counter() - began)
-    return min(seconds) / steps
+    run = jax.jit(lambda carry: jax.lax.fori_loop(0, steps, step, carry))
+    return partial(run, run((params, tx.init(params))))  # SOAP's first step is unlike the rest
 
 
 def matrix():
     print("| Parameters | Matrix Rprop's step, ms |\n|--:|--:|")
     for size in (300, 1000, 3000):
-        seconds = seconds_per_step(optax_rms.matrix_rprop(), jnp.ones(size), 60_000 // size)
-        print(f"| {size:,} | {1e3 * seconds:.2f} |")
+        steps = 60_000 // size
+        seconds = least_seconds({size: stepper(optax_rms.matrix_rprop(), jnp.ones(size), steps)})
+        print(f"| {size:,} | {1e3 * seconds[size] / steps:.2f} |")
+
+
+RULES = {
+    "Kronecker RMSprop": optax_rms.kronecker_rmsprop(1e-3),
+    "Kronecker Rprop": optax_rms.kronecker_rprop(),
+    "SOAP": soap(1e-3),
+}
+
+
+def layers(width, depth):
+    normal = partial(np.random.default_rng(0).standard_normal, dtype="f")
+    return [(normal((width, width)), normal(width)) for _ in range(depth)]
 
 
 def kronecker():
-    print("| Layers | Weights | Kronecker Rprop's step, ms | State ÷ weights |\n|---|--:|--:|--:|")
-    for width, depth in [(128, 4), (256, 4), (512, 4), (513, 4), (512, 38), (1024, 10)]:
-        params, tx = (
-            depth * [(jnp.ones((width, width)), jnp.ones(width))],
-            optax_rms.kronecker_rprop(),
-        )
-        size, state = optax.tree.size(params), optax.tree.size(tx.init(params))
-        ms = 1e3 * seconds_per_step(tx, params, 2)
-        print(f"| {depth} of {width} | {size:,} | {ms:.0f} | {state / size:.1f} |", flush=True)
+    print("A cell has the milliseconds of an update, and the state's size over the weights'.\n")
+    print(f"| Layers | Weights | {' | '.join(RULES)} |\n|---|--:|--:|--:|--:|")
+    for width, depth in [(128, 4), (512, 4), (1024, 10)]:
+        params = layers(width, depth)
+        seconds = least_seconds({name: stepper(tx, params, 2) for name, tx in RULES.items()}, 2)
+        size, cells = optax.tree.size(params), []
+        for name, tx in RULES.items():
+            cells.append(
+                f"{500 * seconds[name]:.0f}, {optax.tree.size(tx.init(params)) / size:.1f}"
+            )
+        print(f"| {depth} of {width} | {size:,} | {' | '.join(cells)} |", flush=True)
+
+
+def compiling():
+    print("| Rule | Seconds to compile for 32 layers of 32 |\n|---|--:|")
+    params = layers(32, 32)
+    for name, tx in (RULES | {"Muon": optax.contrib.muon(1e-3)}).items():
+        state, began = tx.init(params), time.perf_counter()
+        jax.jit(tx.update).lower(params, state, params).compile()
+        print(f"| {name} | {time.perf_counter() - began:.1f} |", flush=True)
 
 
 def fits_of(size):
@@ -88,7 +106,7 @@ def fits():
     variants = ["matrix", "kronecker", "irprop+"]
     print("A cell has the seconds of a second call of up to 3,000 steps, the steps and the end.\n")
     print(f"| Fit, parameters | {' | '.join(variants)} |\n|---|--:|--:|--:|")
-    for size in (128, 512, 1024):
+    for size in (128, 640, 1024):
         for name, arguments in fits_of(size).items():
             cells = []
             for variant in variants:
@@ -101,5 +119,5 @@ def fits():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["matrix", "kronecker", "fits"])
+    parser.add_argument("table", choices=["matrix", "kronecker", "compiling", "fits"])
     globals()[parser.parse_args().table]()

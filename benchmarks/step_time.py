@@ -1,26 +1,23 @@
 """Times each recipe through each interface, beside optax and PyTorch.
 
 The contestants take turns, so that each sees the same machine. Read the ratios, not the times.
-It runs from a bare checkout wherever JAX, optax and chex can be imported.
 """
 
 import argparse
 import os
 import platform
-import sys
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the device
 
 import jax
-import jax_steps
 import numpy as np
 import optax
-from recipes import RECIPES, perceptron, transformer
+
+from benchmarks.helpers import jax_steps
+from benchmarks.helpers.recipes import RECIPES, perceptron, transformer
 
 GPT, MLP = transformer(384, 6, 16384, 256), perceptron(8, 64, 64, 4)
 BARE = ["Rprop", "RMSprop"]
@@ -75,7 +72,7 @@ def measure(section, options, bandwidth):
         recipe = RECIPES[name]
         steps = [interface(tx, shapes, recipe.dtype) for tx in (recipe.ours, recipe.optax)]
         if options.torch and recipe.torch and section == "17M":
-            from torch_steps import torch_step
+            from benchmarks.helpers.torch_steps import torch_step
 
             steps += [
                 torch_step(recipe.torch, shapes, is_compiled) for is_compiled in (False, True)

@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jax_steps import compile_step, update_and_apply
-from recipes import HEAVY
 from support import (
     ALL,
     KINDS,
@@ -25,6 +23,8 @@ from support import (
     versioned,
 )
 
+from benchmarks.helpers.jax_steps import compile_step, update_and_apply
+from benchmarks.helpers.recipes import HEAVY
 from optax_rms import clip_by_global_norm, compensate_rounding, presets, rmsprop, rprop, smorms3
 
 pytestmark = versioned

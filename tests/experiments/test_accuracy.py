@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
-from compact_accuracy import STREAMS, ordinary, step_ratios
+
+from benchmarks.compact_accuracy import STREAMS, ordinary, step_ratios
 
 MANUAL = " ".join((Path(__file__).parents[2] / "docs/precision.md").read_text("utf-8").split())
 COARSE, FALLING = ["From 1e3 to 1e8"], ["A fall, 10 times", "A fall, 1,000 times"]

@@ -2,17 +2,18 @@
 
 from types import SimpleNamespace
 
-import cutest
-import nist
 import numpy as np
 import optax
 import pytest
 import scipy.optimize
-import step_time
-from minimisers import MINIMISERS
+from helpers import spectral
 from problems import rosenbrock
-from recipes import RECIPES, perceptron
 from support import assert_close, scan, tree
+
+from benchmarks import cutest, mini_batches, networks, nist, step_time
+from benchmarks.helpers.minimisers import MINIMISERS
+from benchmarks.helpers.network_problems import FULL_BATCH
+from benchmarks.helpers.recipes import RECIPES, perceptron
 
 SAME_STEPS = [name for name in RECIPES if not any(w in name for w in ("Rprop", "bits", "SMORMS3"))]
 
@@ -72,3 +73,35 @@ def test_a_file_in_nist_s_format_is_read_and_scored(tmp_path):
         0,
         2,
     )
+
+
+def test_kronecker_rprop_reaches_soap_s_loss_in_half_of_its_gradients():
+    soap, ours = (
+        networks.least_losses(FULL_BATCH["Poisson"], networks.TRAINERS[name][0], [0.01], [1], 2000)[
+            0
+        ]
+        for name in ("SOAP", networks.OURS)
+    )
+    assert soap[-1] < 1e-6 and networks.gradients_to(soap[-1], ours) < 1000
+
+
+def test_kronecker_rmsprop_beats_the_best_peers_in_half_of_their_steps():
+    errors = mini_batches.Errors()
+    ours = errors.median("Poisson", mini_batches.OURS, 1000, (1e-3,), [1, 2, 3])
+    for peer in ("SOAP", "PSGD"):
+        assert ours < errors.of("Poisson", peer, 2000, mini_batches.PEERS[peer][1], 1) < 1e-3
+
+
+def test_tuning_finds_the_best_settings_on_either_side():
+    def error(settings):
+        return abs(np.log(settings[0] / 0.03)) + abs(settings[1] - 0.8)
+
+    assert mini_batches.tuned(error, (1e-3, 0.95)) == (0.03, 0.8)
+
+
+def test_the_spectral_solution_of_burgers_equation_is_that_of_cole_and_hopf():
+    grid, found = spectral.burgers()
+    (nodes, weights), (t, x) = np.polynomial.hermite.hermgauss(100), np.float64(grid.T)[..., None]
+    angles = np.pi * (x - np.sqrt(4 * spectral.VISCOSITY * t) * nodes)
+    terms = weights * np.exp(-np.cos(angles) / (2 * np.pi * spectral.VISCOSITY))
+    assert_close(found.T, -(np.sin(angles) * terms).sum(-1) / terms.sum(-1), atol=1e-3)

@@ -1,9 +1,13 @@
 """The example, pages and docstrings that need PyTorch, Keras or Flax NNX."""
 
+import burgers_equation
 import heat_equation
-import networks
 import resume_from_torch
+import torch
 from frameworks import timm
+from helpers.soap import soap
+from pytorch_optimizer import SOAP
+from support import assert_close, scan, stream
 from test_docs import docstrings, pages, run_docstring, run_page
 
 
@@ -26,12 +30,25 @@ def test_the_heat_equation_is_solved_more_closely_than_by_any_peer(tmp_path, mon
     assert 20 * ours < min(peers)
 
 
-def test_the_network_benchmark_shows_half_of_soap_s_gradients():
-    trainers = {name: networks.TRAINERS[name] for name in ("SOAP", networks.OURS)}
-    trainers["SOAP"] = trainers["SOAP"][0], [0.003]
-    found = networks.compare(networks.PROBLEMS["Poisson"], trainers, [1], 2000)
-    (_, (soap,)), (_, (ours,)) = found.values()
-    assert soap.losses[-1] < 1e-6 and networks.gradients_to(soap.losses[-1], ours) < 1000
+def test_burgers_equation_is_solved_more_closely_than_by_any_peer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    burgers_equation.show(results := burgers_equation.run(steps=2000))
+    ours, *peers = (history[-1, 2] for history, _ in results.values())
+    assert ours < 0.05 and ours < min(peers) and (tmp_path / "out/burgers_equation.png").exists()
+
+
+def test_the_benchmarks_soap_steps_as_pytorch_optimizer_s_does(x64):
+    """With these shapes no first covariance repeats an eigenvalue, so the bases are unique."""
+    grads = stream([(4, 4), (2,), (2, 3, 2)], 30, "d")
+    updates, _ = scan(soap(0.1, 0.9, 0.95), [0 * g[0] for g in grads], grads)
+    tensors = [torch.zeros(g.shape[1:], dtype=torch.float64) for g in grads]
+    settings = {"weight_decay": 0.0, "precondition_frequency": 2, "precondition_1d": True}
+    theirs = SOAP(tensors, 0.1, (0.9, 0.95), eps=1e-12, **settings)
+    for step in range(30):
+        for tensor, g in zip(tensors, grads, strict=True):
+            tensor.grad = torch.tensor(g[step])
+        theirs.step()
+    assert_close([u.sum(0) for u in updates], [x.numpy() for x in tensors], rtol=1e-4, atol=1e-5)
 
 
 @pages(with_peers=True)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compact_accuracy import gaussian, step_ratios
 from support import noise, quick, scan, steps
 
+from benchmarks.compact_accuracy import gaussian, step_ratios
 from optax_rms import read_state, rmsprop, write_state
 
 each_compact = pytest.mark.parametrize("storage", ["16bit", "8bit"])

@@ -5,8 +5,9 @@ import time
 import jax
 import numpy as np
 import torch
-from jax_steps import Step, gradients
-from recipes import RATE
+
+from benchmarks.helpers.jax_steps import Step, gradients
+from benchmarks.helpers.recipes import RATE
 
 # The optimizer, and whether the gradients are clipped first.
 OPTIMIZERS = {

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
-from helpers.peers import optax_lbfgs, optimistix_bfgs
 
 import optax_rms
+from examples.helpers.peers import optax_lbfgs, optimistix_bfgs
 
 MOST_STEPS = 10_000
 

@@ -1,0 +1,1 @@
+"""The problems, the peers and the timing that the benchmarks share."""
