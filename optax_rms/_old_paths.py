@@ -17,6 +17,7 @@ from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._storage.floats import Signed16, Unsigned16
 from optax_rms._storage.step_sizes import Packed16
 from optax_rms.interop._format1 import Log8, RpropState, Steps16
+from optax_rms.interop._format2 import KroneckerState
 
 _OLD_PATHS: dict[str, type] = {
     # Both formats.
@@ -36,6 +37,7 @@ _OLD_PATHS: dict[str, type] = {
     "_retired.Steps16": Steps16,
     # Format 2.
     "_minimize.result.Status": Status,
+    "_optimizers.kronecker_rprop.state.KroneckerState": KroneckerState,
     "_result.Result": Result,
     "_result.Status": Status,
     "_rmsprop_step.ScaleByVarianceState": ScaleByVarianceState,

@@ -107,15 +107,21 @@ def matrix_rprop(gradient, start, length, first=None, eta_minus=0.2, eta_plus=1.
     return tuple(np.array(column) for column in zip(*rows, strict=True))
 
 
-def kronecker_rprop(grads, first=0.01, eta_minus=0.2, eta_plus=1.2, ceiling=1.0, longest=512):
-    """The steps for a stream of lists of arrays. It multiplies out each block of B."""
+def kronecker_rprop(
+    grads, first=0.01, eta_minus=0.2, eta_plus=1.2, ceiling=1.0, block_size=512, start=None
+):
+    """The steps for a stream of lists of arrays. It multiplies out each block of B.
+
+    With a `start`, of each leaf's factors and its last gradient, it is the rule of release 0.4.
+    """
     shapes = [[n for n in g.shape if n > 1] or [1] for g in grads[0]]
     blocks = [[min(first, ceiling) ** (1 / len(s)) * np.eye(n) for n in s] for s in shapes]
+    blocks, last = start or (blocks, [0 * g for g in grads[0]])
+    floor, steps = 0 if start else 0.1, []
 
     def direction(gs):
         return _unit([reduce(np.kron, b).T @ g.ravel() for b, g in zip(blocks, gs, strict=True)])
 
-    last, steps = [0 * g for g in grads[0]], []
     for gs in grads:
         us, vs = direction(gs), direction(last)
         gamma = _gamma(np.hstack(us) @ np.hstack(vs), eta_minus, eta_plus)
@@ -125,9 +131,9 @@ def kronecker_rprop(grads, first=0.01, eta_minus=0.2, eta_plus=1.2, ceiling=1.0,
                     np.moveaxis(x.reshape(shape), axis, 0).reshape(n, -1)
                     for x in ((u + v) / 2, (u - v) / 2, g)
                 )
-                e = (h**2 + f**2).sum() + 0.1 * g.size / sum(x.size for x in gs)
+                e = (h**2 + f**2).sum() + floor * g.size / sum(x.size for x in gs)
                 change = ((eta_plus - 1) * h @ h.T + (eta_minus - 1) * f @ f.T) / e
-                change = np.diag(np.diag(change)) if n > longest else change
+                change = change * in_one_block(n, g.size, block_size)
                 new = gamma ** (1 / len(shape)) * block[axis] @ (np.eye(n) + change)
                 block[axis] = np.where(rows.any(1)[:, None], new, block[axis])
         moves = zip(blocks, direction(gs), gs, strict=True)

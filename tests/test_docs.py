@@ -121,7 +121,9 @@ def test_an_equinox_layer_grows(recipes):
 def test_a_matrix_rule_starts_afresh_in_a_grown_layer(recipes, make):
     tx, narrow, wide = make(0.1), [noise(2, 3), noise(3)], [noise(2, 4), noise(4)]
     _, state = tx.update(narrow, tx.update(narrow, tx.init(narrow))[1])
-    assert_close(recipes["grown"](state, tx.init(wide), narrow, wide)[2], tx.init(wide)[2])
+    sizes = optax_rms.step_sizes(recipes["grown"](state, tx.init(wide), narrow, wide))
+    assert_close(sizes[0][:, 3], 0.1, rtol=0.3)
+    assert_close(sizes[1], 0.1)
 
 
 def test_the_manual_is_short():

@@ -54,7 +54,7 @@ def test_the_paths_that_new_pickles_name():
         "_minimize.status.Status",
         "_optimizers.compensation.api.CompensationState",
         "_optimizers.kronecker_rmsprop.state.KroneckerRmsState",
-        "_optimizers.kronecker_rprop.state.KroneckerState",
+        "_optimizers.kronecker_rprop.state.KroneckerRpropState",
         "_optimizers.matrix_rprop.state.MatrixState",
         "_optimizers.rmsprop.state.ScaleByVarianceState",
         "_optimizers.rmsprop.state.VelocityState",

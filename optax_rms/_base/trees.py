@@ -45,6 +45,11 @@ def all_of(flags: Tree) -> Array:
     return reduce(jnp.logical_and, map(jnp.all, jax.tree.leaves(flags)), jnp.bool_(True))
 
 
+def size_of(tree: Tree) -> int:
+    """Unlike `optax.tree.size`, this takes leaves that are mere shapes."""
+    return sum(map(np.size, jax.tree.leaves(tree)))
+
+
 def leaves_by_path(tree: Tree) -> dict[KeyPath, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 

@@ -21,9 +21,8 @@ from optax_rms._minimize import parameters, program
 from optax_rms._minimize.fit import DENSE_SIZE, Inputs, Watcher, fit
 from optax_rms._minimize.loss import loss_of
 from optax_rms._minimize.result import Result
-from optax_rms._minimize.rules import NEVER, Family, Rule
+from optax_rms._minimize.rules import NEVER, KroneckerRprop, MatrixRprop, PlainRprop, SearchRule
 from optax_rms._optimizers.bounds import of_each
-from optax_rms._optimizers.kronecker_rprop.state import is_mostly_diagonal
 from optax_rms._optimizers.matrix_rprop import transform as matrix_rprop
 from optax_rms._optimizers.rprop.options import Options, StepSizes, Variant
 from optax_rms._state.api import step_sizes
@@ -102,12 +101,10 @@ def minimize(
         raise TypeError(f"callback must be a function of (step, loss, params), got {callback!r}.")
     start, others = parameters.split(params)
     limits = {"min_step_size": min_step_size, "max_step_size": max_step_size, "storage": storage}
-    family = _family(variant, limits, start)
-    if eta_minus is None:
-        eta_minus = 0.5 if family == "rprop" else 0.2
+    rule = _rule_for(variant, limits, start)
     sizes = StepSizes(
         learning_rate,
-        eta_minus,
+        rule.eta_minus if eta_minus is None else eta_minus,
         eta_plus,
         0.0 if min_step_size is None else min_step_size,
         math.inf if max_step_size is None else max_step_size,
@@ -127,7 +124,7 @@ def minimize(
             progress_every or 1, _print_progress if callback is None else callback, others
         )
     steps = min(max_steps, NEVER) if isinstance(max_steps, int | float) else max_steps
-    inputs = Inputs(start, Rule(options, family), state, steps, tolerance)
+    inputs = Inputs(start, rule(options), state, steps, tolerance)
     # A GPU or a TPU rounds matrix products far more coarsely by default, and that is noise.
     with jax.default_matmul_precision(program.chosen_precision() or "highest"):
         traced, data = _trace_with_tables(loss, args, start)
@@ -158,20 +155,18 @@ def _trace_with_tables(
         raise
 
 
-def _family(variant: str | None, limits: dict[str, object], start: Tree) -> Family:
+def _rule_for(variant: str | None, limits: dict[str, object], start: Tree) -> type[SearchRule]:
     named = {name: value for name, value in limits.items() if value is not None}
-    if variant is None and not named and optax.tree.size(start) <= DENSE_SIZE:
-        return "matrix"
-    if variant is None:
-        return "rprop" if named or is_mostly_diagonal(start) else "kronecker"
-    check_choice("variant", variant, ("matrix", "kronecker", *get_args(Variant)))
-    if variant in get_args(Variant):
-        return "rprop"
+    if variant is not None:
+        check_choice("variant", variant, ("matrix", "kronecker", *get_args(Variant)))
+    if variant in get_args(Variant) or (named and variant is None):
+        return PlainRprop
     if named:
         raise ValueError(f'variant="{variant}" has no use for {named}. Leave out one or the other.')
-    if variant == "matrix":
-        matrix_rprop.check_size(start)
-    return "matrix" if variant == "matrix" else "kronecker"
+    if variant == "kronecker" or (variant is None and optax.tree.size(start) > DENSE_SIZE):
+        return KroneckerRprop
+    matrix_rprop.check_size(start)
+    return MatrixRprop
 
 
 def _check_options(options: Options, start: Tree) -> None:

@@ -14,7 +14,7 @@ from optax_rms._base.vectors import flatten, namespace
 from optax_rms._minimize.control import is_traced, on_host, while_loop
 from optax_rms._minimize.loss import Loss
 from optax_rms._minimize.problem import Point, Problem, Task
-from optax_rms._minimize.rules import NEVER, Rule
+from optax_rms._minimize.rules import NEVER, SearchRule
 from optax_rms._state.api import step_sizes
 
 _IDLE_STEPS = 30  # with no gain, and one more for each eight of the whole fit, end a round
@@ -52,7 +52,7 @@ def begun(loss: Loss, weights: Array, state: Tree, steps: Array, best: Point) ->
 
 
 def restarted(
-    loss: Loss, rule: Rule, task: Task, end: Round, weights: Array, sizes: Array
+    loss: Loss, rule: SearchRule, task: Task, end: Round, weights: Array, sizes: Array
 ) -> Round:
     """The next round, from as near to `weights` as one step may go."""
     like = loss.program.params
@@ -61,7 +61,7 @@ def restarted(
     return begun(loss, weights, rule.state_for(task, like, weights, sizes), end.steps, end.best)
 
 
-def descend(problem: Problem, rule: Rule, first: Round, progress: Progress | None) -> Round:
+def descend(problem: Problem, rule: SearchRule, first: Round, progress: Progress | None) -> Round:
     """Runs a round in stretches, between which Python can report, or take Ctrl-C."""
     loss, data, task = problem
     run = loss.compiled(_stretch)
@@ -85,7 +85,7 @@ def descend(problem: Problem, rule: Rule, first: Round, progress: Progress | Non
 
 
 def _stretch(
-    loss: Loss, data: list[Array], task: Task, rule: Rule, first: Round, count: Array
+    loss: Loss, data: list[Array], task: Task, rule: SearchRule, first: Round, count: Array
 ) -> Round:
     problem, eps = Problem(loss, data, task), loss.eps
 
@@ -105,7 +105,7 @@ def _stretch(
         is_over = (
             (quiet_steps >= rule.patience)
             | (steps - last_gain > _IDLE_STEPS + steps // 8)
-            | (age >= jnp.maximum(rule.longest_round(loss.program.params), now.first_step))
+            | (age >= jnp.maximum(rule.longest_round, now.first_step))
             | ~jnp.isfinite(updates).all()
         )
         return now._replace(

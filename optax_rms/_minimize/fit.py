@@ -23,7 +23,7 @@ from optax_rms._minimize.parameters import Others
 from optax_rms._minimize.problem import Box, Point, Problem, Task
 from optax_rms._minimize.result import Result
 from optax_rms._minimize.rounds import Outcome
-from optax_rms._minimize.rules import Rule
+from optax_rms._minimize.rules import SearchRule
 from optax_rms._minimize.status import Status
 from optax_rms._minimize.verdict import TOLERANCE
 from optax_rms._optimizers import bounds
@@ -56,7 +56,7 @@ class Inputs(NamedTuple):
     """What the user passed, besides the loss and its data."""
 
     params: Tree
-    rule: Rule
+    rule: SearchRule
     state: Tree
     max_steps: int | Array
     tolerance: Scalar | None
@@ -67,7 +67,7 @@ class _Given(NamedTuple):
 
     data: list[Array]
     task: Task
-    rule: Rule
+    rule: SearchRule
     first: descent.Round
 
 
@@ -79,7 +79,7 @@ def fit(loss: Loss, data: list[Array], inputs: Inputs, watcher: Watcher | None) 
         return loss.compiled(_result)(given.data, inputs.params, given.rule, outcome)
 
 
-def _prepare(loss: Loss, inputs: Inputs) -> tuple[Task, Rule, descent.Round]:
+def _prepare(loss: Loss, inputs: Inputs) -> tuple[Task, SearchRule, descent.Round]:
     params, rule, state, max_steps, tolerance = inputs
     start = flatten(params, loss.dtype)
     typical, true_box = jnp.where(start == 0, 1, jnp.abs(start)), _box(loss, rule, params)
@@ -95,7 +95,7 @@ def _prepare(loss: Loss, inputs: Inputs) -> tuple[Task, Rule, descent.Round]:
     return task, rule, first._replace(goes_on=is_inside)
 
 
-def _box(loss: Loss, rule: Rule, params: Tree) -> Box:
+def _box(loss: Loss, rule: SearchRule, params: Tree) -> Box:
     found = bounds.of_each(rule.options.bounds, params)
 
     def side(index: int) -> Array:
@@ -110,7 +110,7 @@ def _box(loss: Loss, rule: Rule, params: Tree) -> Box:
 
 def _solve(loss: Loss, watcher: Watcher | None, given: _Given) -> Outcome:
     data, task, rule, first = given
-    is_dense, progress = rule.family == "matrix" or task.start.size <= DENSE_SIZE, None
+    is_dense, progress = rule.has_matrix or task.start.size <= DENSE_SIZE, None
     if watcher is not None:
         progress = descent.Progress(watcher.every, partial(_report, loss, watcher))
     with np.errstate(all="ignore"):
@@ -154,7 +154,9 @@ def _nonzero(dots: Tree) -> list[Array]:
     return [dot for dot in jax.tree.leaves(dots) if not isinstance(dot, SymbolicZero)]
 
 
-def _result(loss: Loss, data: list[Array], start: Tree, rule: Rule, outcome: Outcome) -> Result:
+def _result(
+    loss: Loss, data: list[Array], start: Tree, rule: SearchRule, outcome: Outcome
+) -> Result:
     like, (value, aux) = loss.program.params, loss.program.outputs
     params = jax.tree.map(placed_like, start, unflatten(outcome.weights, like))
     marks = jax.tree.map(lambda x: x.astype(jnp.int8), unflatten(outcome.marks, like))

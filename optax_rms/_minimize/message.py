@@ -6,10 +6,9 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from optax_rms._base.trees import some
+from optax_rms._base.trees import size_of, some
 from optax_rms._base.types import Tree
 from optax_rms._minimize.status import STATUSES, Mark, Status
-from optax_rms._optimizers.matrix_rprop.state import size_of
 from optax_rms._optimizers.matrix_rprop.transform import MOST_PARAMETERS
 
 _MESSAGES = {

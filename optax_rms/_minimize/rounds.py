@@ -13,7 +13,7 @@ from optax_rms._minimize.descent import Progress, Round
 from optax_rms._minimize.neighbourhood import Neighbourhood
 from optax_rms._minimize.probes import MOST_NOISE
 from optax_rms._minimize.problem import Point, Problem
-from optax_rms._minimize.rules import Rule
+from optax_rms._minimize.rules import SearchRule
 from optax_rms._minimize.status import Mark, first_code
 from optax_rms._minimize.verdict import Tested, Verdict, judge, polish, restart_steps, unchecked
 
@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
 
 
 def fit(
-    problem: Problem, rule: Rule, first: Round, is_dense: bool, progress: Progress | None
+    problem: Problem, rule: SearchRule, first: Round, is_dense: bool, progress: Progress | None
 ) -> Outcome:
     """Minimizes from the first round on. `is_dense` says whether to take the whole Hessian."""
     loss, _, task = problem
@@ -81,7 +81,7 @@ def fit(
         goes_on &= descent.is_sound(seen.task, best) & (steps < seen.task.max_steps)
 
         def restart(_: Round) -> Round:
-            sizes = restart_steps(near, verdict, rule.family == "matrix")
+            sizes = restart_steps(near, verdict, rule.has_matrix)
             return loss.compiled(descent.restarted)(rule, task, end, polished.weights, sizes)
 
         new = when(goes_on, restart, end)

@@ -18,7 +18,7 @@ from optax_rms._engine import checks
 from optax_rms._engine.creation import nearest_codes, placed_like
 from optax_rms._engine.leaf import compiled
 from optax_rms._optimizers.kronecker_rmsprop.state import KroneckerRmsState
-from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
+from optax_rms._optimizers.kronecker_rprop import state as kronecker_state
 from optax_rms._optimizers.matrix_rprop import state as matrix_state
 from optax_rms._optimizers.rmsprop.state import (
     ScaleByRmsWithCountState,
@@ -57,17 +57,15 @@ _FIELDS: dict[type, dict[str, str]] = {
 }
 # Each other stage is read and written by the module that defines it.
 _VIEWS = dict.fromkeys(get_args(rprop_state.State), rprop_state)
-_VIEWS |= dict.fromkeys((matrix_state.MatrixState, KroneckerState), matrix_state)
+_VIEWS |= {
+    matrix_state.MatrixState: matrix_state,
+    kronecker_state.KroneckerRpropState: kronecker_state,
+}
 
 
 def is_rprop(stage: Stage) -> bool:
     """Whether a stage has step sizes."""
     return type(stage.node) in _VIEWS
-
-
-def has_matrix(stage: Stage) -> bool:
-    """Whether a stage is matrix or Kronecker Rprop's."""
-    return _VIEWS.get(type(stage.node)) is matrix_state
 
 
 def factor_shapes(stage: Stage, name: str) -> tuple[tuple[int, ...], ...] | None:

@@ -1,5 +1,7 @@
 """Makes a state forget what it has learned about some of the weights."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,24 +23,24 @@ from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._engine.creation import placed_like
 from optax_rms._optimizers.kronecker_rmsprop import state as kronecker_rms
+from optax_rms._optimizers.kronecker_rprop import state as kronecker_rprop
 from optax_rms._optimizers.matrix_rprop import state as matrix_state
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, map_stages, nesting_fields, required_stages
 from optax_rms._storage import WRAPPERS, codes_of
 
 # The fields of our stages, and of optax's, that are not shaped like the parameters.
-_GLOBAL: tuple[str, ...] = (
-    "count",
-    "last_value",
-    "shrink",
-    "has_origins",
-    "step_matrix",
-    "step_factors",
-)
-_GLOBAL += ("factors", "leaf_scales", "shared_scale")
+_MATRICES = ("step_matrix", "factors", "leaf_scales", "shared_scale")
+_GLOBAL = ("count", "last_value", "shrink", "has_origins", *_MATRICES)
 _SETTINGS = ("hyperparams", "hyperparams_states")
 # What optax calls a count of steps, and a mean square whose bias that count corrects.
 _COUNTS, _SQUARES = ("count", "t"), ("nu", "n", "exp_avg_sq")
+# These rules know how to reset their own matrices.
+_RESETS: dict[type, Any] = {
+    matrix_state.MatrixState: matrix_state.reset,
+    kronecker_rprop.KroneckerRpropState: kronecker_rprop.reset,
+    kronecker_rms.KroneckerRmsState: kronecker_rms.reset,
+}
 
 
 def reset_state(state: Tree, like: Tree, where: Tree) -> Tree:
@@ -111,10 +113,8 @@ def reset_state(state: Tree, like: Tree, where: Tree) -> Tree:
         count, square = ({*old._fields} & {*names} for names in (_COUNTS, _SQUARES))
         if count and square:
             return _keeping_their_age(stage, after, new, masks, *count, *square)
-        if isinstance(old, kronecker_rms.KroneckerRmsState):
-            return kronecker_rms.reset(after.node, new, masks.of(buffers.shapes(stage)))
-        if buffers.has_matrix(stage):
-            return matrix_state.reset(after.node, new, masks.of(buffers.shapes(stage)))
+        if reset := _RESETS.get(type(old)):
+            return reset(after.node, new, masks.of(buffers.shapes(stage)))
         return after.node
 
     return map_stages(reset_stage, state)

@@ -11,7 +11,7 @@ from optax_rms._base.types import Tree
 from optax_rms._engine.checks import describe
 from optax_rms._engine.schedule import RateState
 from optax_rms._optimizers.kronecker_rmsprop.state import KroneckerRmsState
-from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
+from optax_rms._optimizers.kronecker_rprop.state import KroneckerRpropState
 from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._optimizers.rmsprop.state import (
     ScaleByRmsWithCountState,
@@ -23,7 +23,7 @@ from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._storage import WRAPPERS
 
 _SCALING = (optax.ScaleByRmsState, ScaleByRmsWithCountState, ScaleByVarianceState)
-_WITH_MATRICES = (MatrixState, KroneckerState, KroneckerRmsState)
+_WITH_MATRICES = (MatrixState, KroneckerRpropState, KroneckerRmsState)
 _OURS = (*_SCALING, VelocityState, Smorms3State, RpropState, *_WITH_MATRICES)
 # optax does not export the class in which it splits a complex number.
 _KEEPS_PARAMS: Tree = optax.GradientTransformation(lambda params: params, optax.identity().update)

@@ -2,7 +2,7 @@
 
 from optax_rms.interop._config import config_of, from_config
 from optax_rms.interop._convert import convert_state
-from optax_rms.interop._format1 import saved_layout
+from optax_rms.interop._formats import saved_layout
 from optax_rms.interop._keras import from_keras, to_keras
 from optax_rms.interop._torch.read import from_torch
 from optax_rms.interop._torch.write import to_torch

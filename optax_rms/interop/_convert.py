@@ -20,7 +20,7 @@ from optax_rms._optimizers.factors.tree import name_for
 from optax_rms._state import buffers
 from optax_rms._state.buffers import Slot, holds_rate
 from optax_rms._state.walk import Stage, our_stages
-from optax_rms.interop import _format1, _optax
+from optax_rms.interop import _formats, _optax
 from optax_rms.interop._carry import Carried, Keep, carry
 from optax_rms.interop._extras import RATE_IN_LATER_STAGE, Extra, extras, may_scale, own_part
 
@@ -88,7 +88,7 @@ def convert_state(
     if settings is not None:
         check_choice("settings", settings, get_args(Keep))
     check_prefix("learning_rate", learning_rate, POSITIVE, True)
-    state = _optax.as_ours(_format1.upgraded(state))
+    state = _optax.as_ours(_formats.upgraded(state))
     sources, targets = extras(state), extras(like)
     for name, tree, found in (("state", state, sources), ("like", like, targets)):
         if not found and not our_stages(tree):
@@ -120,6 +120,8 @@ def convert_state(
 
     converted = buffers.write(like, fetch)
     _check_units(filled, bool(rates))
+    if extra == "error":
+        _check_blocks(filled)
     dropped = [slot for left in unused.values() for slot, _ in left]
     _check_all_placed(dropped, lacking, carried, missing, extra)
     _check_ages(targets, carried, [slot for _, slot in filled], lacking)
@@ -140,8 +142,22 @@ def _meaning(slot: Slot) -> Hashable:
 
     Kronecker RMSprop's momentum has been multiplied by its factors, and means nothing without them.
     """
-    blocks = buffers.factor_shapes(slot.stage, name_for(slot.key_path))
-    return slot.name, slot.key_path, blocks if slot.name == "momentum" else None
+    return slot.name, slot.key_path, _blocks(slot) if slot.name == "momentum" else None
+
+
+def _blocks(slot: Slot) -> Hashable:
+    return buffers.factor_shapes(slot.stage, name_for(slot.key_path))
+
+
+def _check_blocks(filled: list[tuple[Slot, Slot]]) -> None:
+    """Kronecker Rprop's factors fit only blocks of the same shapes."""
+    for source, target in filled:
+        if (old := _blocks(source)) and (new := _blocks(target)) and old != new:
+            raise ValueError(
+                f"The factors for {_label(source)} have the shapes {old} in state, but {new} in "
+                'like. Build like with the same block_size and batch_axes, or pass extra="drop" to '
+                "keep only the step sizes."
+            )
 
 
 def _label(slot: Slot) -> str:

@@ -13,6 +13,7 @@ from optax_rms._base.trees import PlainKeyPath, plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._optimizers.compensation.api import CompensationState
 from optax_rms._optimizers.kronecker_rmsprop.state import KroneckerRmsState
+from optax_rms._optimizers.matrix_rprop.state import MatrixState
 from optax_rms._optimizers.smorms3.api import Smorms3State
 from optax_rms._state import buffers
 from optax_rms._state.walk import Stage, nesting_fields, stages
@@ -27,7 +28,7 @@ _SCHEDULES = (
     type(jax.eval_shape(optax.add_decayed_weights(_RATE).init, ())),
 )
 # These may be left behind, since another storage or variant has no use for them.
-_OPTIONAL = ("dither", "last_value", "step_matrix", "step_factors", "last_gradients")
+_OPTIONAL = ("dither", "last_value", "step_matrix", "last_gradients")
 # These have an entry under each leaf's name.
 _BY_NAME = ("factors", "leaf_scales")
 _NOT_BUFFERS = (*_BY_NAME, "shared_scale", "count", *_OPTIONAL)
@@ -73,7 +74,8 @@ class Extra(NamedTuple):
 
     @property
     def is_optional(self) -> bool:
-        return self.field in _OPTIONAL or self.key_path == ("dither",)
+        has_step_sizes = self.field == "factors" and buffers.is_rprop(self.stage)
+        return self.field in _OPTIONAL or self.key_path == ("dither",) or has_step_sizes
 
     def concerns(self, scope: frozenset[PlainKeyPath]) -> bool:
         return not self.scope or not scope or not self.scope.isdisjoint(scope)
@@ -136,8 +138,10 @@ def _leaves(stage: Stage) -> Iterator[Extra]:
             field, value = "dither", value.dither
         elif field in nesting or (stage.is_ours and field not in _NOT_BUFFERS):
             continue
-        elif buffers.is_rprop(stage):  # a matrix fits only the same parameters, in the same order
-            owner = tuple(_key_paths(buffers.shapes(stage))) if buffers.has_matrix(stage) else None
+        elif isinstance(node, MatrixState):  # it fits only the same parameters, in the same order
+            owner = tuple(_key_paths(buffers.shapes(stage)))
+        elif field == "last_value" and stage.is_ours:  # which every variant of Rprop has
+            owner = None
         for path, leaf in jax.tree.leaves_with_path(value):
             key_path, blocks = plain_key_path(path), None
             if stage.is_ours and field in _BY_NAME:  # they fit only factors of the same shapes

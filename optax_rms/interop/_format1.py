@@ -43,45 +43,18 @@ class Log8(NamedTuple):
     peak: Array
 
 
-def saved_layout(like: Tree, version: int) -> Tree:
-    """The template into which Flax, Orbax or Equinox restores a state of some format version.
-
-    Pass what they restore to `convert_state`.
-
-    Args:
-      like: `tx.init(params)`, for the optimizer as it was when the state was saved. It may be
-        inside any tree, such as a Flax `TrainState`, and its leaves may be mere shapes.
-      version: 1 for a state saved by release 0.1, or 2 for one saved since.
-
-    Returns:
-      A state with that version's layout and the sharding of `like`. Its values mean nothing.
-
-    Examples:
-      >>> import optax_rms
-      >>> template = optax_rms.interop.saved_layout(optax_rms.rprop(0.1).init(0.0), version=1)
-      >>> template._fields
-      ('signed_steps', 'shrink', 'last_value')
-    """
-    if version not in (1, 2):
-        raise ValueError(f"version must be 1 (release 0.1) or 2 (later ones), got {version!r}.")
-
-    def older(node: Tree) -> Tree:
-        if isinstance(node, Grid8):
-            peaks = (max(len(jax.tree.leaves(node.grid8)), 1),)
-            return Log8(
-                node.grid8, _like(node.dither, "uint32", ()), _like(node.dither, "f4", peaks)
-            )
-        if not isinstance(node, rprop_state.State):
-            return node
-        steps = rprop_state.shapes(node)
-        if steps is not node.step_sizes:
-            codes = jax.tree.map(lambda leaf: _like(leaf, "uint16"), steps)
-            steps = Steps16(codes, _like(node.last_value, "f4", (2,)))
-        return RpropState(steps, _like(node.last_value, None, (2,)), node.last_value)
-
-    if version == 2:
-        return like
-    return jax.tree.map(older, like, is_leaf=lambda n: isinstance(n, Grid8 | rprop_state.State))
+def older(node: Tree) -> Tree:
+    """The template for a stage or a buffer in format 1."""
+    if isinstance(node, Grid8):
+        peaks = (max(len(jax.tree.leaves(node.grid8)), 1),)
+        return Log8(node.grid8, _like(node.dither, "uint32", ()), _like(node.dither, "f4", peaks))
+    if not isinstance(node, rprop_state.State):
+        return node
+    steps = rprop_state.shapes(node)
+    if steps is not node.step_sizes:
+        codes = jax.tree.map(lambda leaf: _like(leaf, "uint16"), steps)
+        steps = Steps16(codes, _like(node.last_value, "f4", (2,)))
+    return RpropState(steps, _like(node.last_value, None, (2,)), node.last_value)
 
 
 def _like(box: Tree, dtype: str | None, more_axes: tuple[int, ...] = ()) -> Tree:
@@ -97,25 +70,21 @@ def _like(box: Tree, dtype: str | None, more_axes: tuple[int, ...] = ()) -> Tree
     return jax.tree.map(zeros, box)
 
 
-def upgraded(state: Tree) -> Tree:
-    """`state` with whatever is only in format 1 decoded into full storage."""
-
-    def newer(node: Tree) -> Tree:
-        decode = _rprop if isinstance(node, RpropState) else _log8
-        if not isinstance(node, RpropState | Log8):
-            return node
-        for leaf in jax.tree.leaves(node):
-            if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype):
-                raise ValueError(
-                    f"state is in {leaf.dtype}, and a cast would lose the flags in its lowest "
-                    "bits. Turn on jax_enable_x64 to convert it."
-                )
-        scalar = node.last_value if isinstance(node, RpropState) else node.dither
-        for _ in range(jnp.ndim(jax.tree.leaves(scalar)[0])):  # from vmap, or replicas
-            decode = jax.vmap(decode)
-        return decode(jax.tree.map(jnp.asarray, node))
-
-    return jax.tree.map(newer, state, is_leaf=lambda node: isinstance(node, RpropState | Log8))
+def newer(node: Tree) -> Tree:
+    """A stage or a buffer of format 1, decoded into full storage."""
+    decode = _rprop if isinstance(node, RpropState) else _log8
+    if not isinstance(node, RpropState | Log8):
+        return node
+    for leaf in jax.tree.leaves(node):
+        if leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype):
+            raise ValueError(
+                f"state is in {leaf.dtype}, and a cast would lose the flags in its lowest "
+                "bits. Turn on jax_enable_x64 to convert it."
+            )
+    scalar = node.last_value if isinstance(node, RpropState) else node.dither
+    for _ in range(jnp.ndim(jax.tree.leaves(scalar)[0])):  # from vmap, or replicas
+        decode = jax.vmap(decode)
+    return decode(jax.tree.map(jnp.asarray, node))
 
 
 def _log8(wrapped: Tree) -> Tree:

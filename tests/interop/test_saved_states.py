@@ -15,17 +15,27 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import reference
 from flax import serialization
 from saved_runs import DATA, RUNS, SCHEDULE, inputs
 from support import (
     STORAGES,
+    assert_close,
     assert_is_a_refusal,
     quick,
     scan,
     versioned,
 )
 
-from optax_rms import compensate_rounding, presets, read_state, rmsprop, rprop, smorms3
+from optax_rms import (
+    compensate_rounding,
+    kronecker_rprop,
+    presets,
+    read_state,
+    rmsprop,
+    rprop,
+    smorms3,
+)
 from optax_rms.interop import convert_state, saved_layout
 
 DIRECTORY = DATA / "saved_states"
@@ -103,6 +113,14 @@ def restore(library, directory, template):
         return checkpointer.restore(directory / "orbax", template)
 
 
+def assert_steps_of_release_0_4(state, grads, expected):
+    """Kronecker Rprop's formula has changed, so the old one runs from the migrated state."""
+    factors = [[np.float64(x[0]) for x in own] for own in state.factors.values()]
+    last, grads = ([np.array(x, float) for x in jax.tree.leaves(t)] for t in (state[1], grads))
+    steps = reference.kronecker_rprop(list(zip(*grads, strict=True)), start=(factors, last))
+    assert_close([-x for x in steps], jax.tree.leaves(expected), rtol=1e-4)
+
+
 WRAPPED = ("chain", "chain-8bit", "partition", "partition-8bit")  # these hold optax's states too
 SAVED = [
     (int(archive.stem.partition("-")[0].removeprefix("format")), path.name)
@@ -128,7 +146,10 @@ def test_every_library_s_file_opens_or_fails(archives, version, name):
     is_unchanged = jax.tree.structure(template) == jax.tree.structure(like)
     saved = restore("flax", directory, template)
     first, rtol = convert_state(saved, like), tolerance(name) if version < 2 else 1e-5
-    assert_known_steps(tx, params, grads, saved if is_unchanged else first, expected, rtol)
+    if version == 2 and name.startswith("kronecker"):
+        assert_steps_of_release_0_4(first, grads, expected)
+    else:
+        assert_known_steps(tx, params, grads, saved if is_unchanged else first, expected, rtol)
 
     for library in ("flax", "orbax", "equinox", "pickle"):
         restored = restore(library, directory, template)
@@ -148,8 +169,8 @@ def test_the_template_may_be_mere_shapes():
     like = RUNS["partition-8bit"]().init(inputs("partition-8bit")[0])
     shapes = saved_layout(jax.eval_shape(lambda: like), 1)
     chex.assert_trees_all_equal_shapes_and_dtypes(shapes, saved_layout(like, 1))
-    with pytest.raises(ValueError, match=r"version must be 1 .* got 3"):
-        saved_layout(like, 3)
+    with pytest.raises(ValueError, match=r"version must be 1 .* got 4"):
+        saved_layout(like, 4)
 
 
 def test_the_nan_that_format_1_left_in_the_momentum_means_0():
@@ -168,3 +189,18 @@ def test_format_1_in_float64_is_not_cast_before_it_is_decoded():
         convert_state(old, like)
     with jax.enable_x64(True):
         assert read_state(convert_state(old, like)) == {"step_size": 0.25, "sign": 0}
+
+
+def test_kronecker_rprop_s_diagonals_of_format_2_open_for_each_of_many_runs():
+    params = {"long": np.zeros((600, 2), "f"), "short": np.zeros(3, "f")}
+    like = jax.vmap(lambda _: kronecker_rprop().init(params))(np.arange(2))
+    old = saved_layout(like, 2)
+    assert old.step_factors.shape == (2, 600 + 4 + 9)
+    numbers = 1 + np.arange(2 * 613, dtype="f").reshape(2, 613)
+    new = convert_state(old._replace(step_factors=numbers), like).factors
+    (rows, columns), (short,) = new.values()
+    assert (rows[1].diagonal(0, 1, 2).ravel() == numbers[1, :600]).all()
+    assert np.count_nonzero(rows) == 2 * 600
+    assert (np.c_[columns.reshape(2, 4), short.reshape(2, 9)] == numbers[:, 600:]).all()
+    with pytest.raises(ValueError, match=r"612 step_factors.*need 613"):
+        convert_state(old._replace(step_factors=numbers[:, 1:]), like)

@@ -78,7 +78,8 @@ def test_a_fit_goes_on_from_its_state(first, then):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kind"), [(512, "MatrixState"), ((27, 19), "KroneckerState"), (513, "ReturningState")]
+    ("shape", "kind"),
+    [(512, "MatrixState"), ((27, 19), "KroneckerRpropState"), (513, "KroneckerRpropState")],
 )
 @slow
 def test_the_default_rule(shape, kind):

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import reference
-from support import assert_close, compilations, noise, quick, scan, stream, tree, walk
+from support import assert_close, compilations, following, noise, quick, scan, stream, tree, walk
 
 from optax_rms import kronecker_rprop, rprop, step_sizes, write_state
 from optax_rms.interop import convert_state
@@ -15,10 +15,10 @@ from optax_rms.interop import convert_state
 SHAPES = [(), (3,), (4, 3), (1, 5, 1), (4, 3), (2, 2, 3, 2)]
 
 
-def assert_follows_the_formula(grads, settings, tolerance):
-    actual, _ = scan(kronecker_rprop(*settings), [g[0] for g in grads], grads)
+def assert_follows_the_formula(grads, settings, tolerance, **blocks):
+    actual, _ = scan(kronecker_rprop(*settings, **blocks), [g[0] for g in grads], grads)
     rows = list(zip(*map(np.float64, grads), strict=True))
-    expected = reference.kronecker_rprop(rows, *settings)
+    expected = reference.kronecker_rprop(rows, *settings, **blocks)
     assert_close([-x for x in actual], expected, rtol=tolerance, atol=tolerance / 10)
 
 
@@ -32,8 +32,36 @@ def test_follows_the_formula(float32_first, settings):
     assert_follows_the_formula(grads, settings, 1e-10 if float32_first == "float64" else 1e-3)
 
 
-def test_an_axis_that_is_too_long_keeps_the_diagonal_of_the_same_update(x64):
-    assert_follows_the_formula(stream([(513, 2), (513,)], 5, "float64"), (), 1e-10)
+@pytest.mark.parametrize(("shapes", "size"), [([(7, 2), (5,)], 3), ([(3, 2)], 1), ([(700,)], 512)])
+def test_a_long_axis_keeps_the_blocks_of_the_same_update(x64, shapes, size):
+    assert_follows_the_formula(stream(shapes, 9, "float64"), (), 1e-10, block_size=size)
+
+
+def test_bounds_hold_and_a_retreat_goes_back_along_the_last_move():
+    grads, bounds = noise(40, 4, 2) + np.float32([1, -1]), (-0.5, 0.25)
+    grads[19, 2] = np.nan
+    tx = kronecker_rprop(0.05, bounds=bounds, retreat=True)
+    path, _ = walk(tx, jnp.zeros((4, 2)), following(grads), 40)
+    assert (path.min(), path.max()) == bounds
+    assert_close(path[19], path[17] + 0.2 * (path[18] - path[17]), atol=1e-6)
+
+
+@pytest.mark.parametrize(("units", "loss"), [(1e-25, 1.0), (1e25, 1e-25), (1.0, 1e35)])
+def test_units_do_not_matter(units, loss):
+    def steps(units, loss):
+        tx = kronecker_rprop(0.01 * units, max_step_size=units)
+        updates, _ = scan(tx, tree(), optax.tree.scale(np.float32(loss), tree(20, seed=2)))
+        return jax.tree.map(lambda u: np.float64(u) / units, updates)
+
+    assert_close(steps(units, loss), steps(1.0, 1.0), rtol=1e-3, atol=1e-6)
+
+
+def test_the_steps_of_a_matrix_return_from_the_bottom_of_their_range():
+    signs = np.float32([1, -1] * 300 + [1] * 600)
+    updates, _ = scan(
+        kronecker_rprop(), jnp.zeros((2, 2)), signs[:, None, None] * np.eye(2, dtype="f")
+    )
+    assert abs(updates[599]).max() < 1e-25 and abs(updates[-1]).max() > 0.1
 
 
 def test_pruned_weights_stay():
@@ -86,23 +114,6 @@ def test_a_none_gradient_leaves_its_steps_alone_and_compiles_nothing():
     assert_close(step_sizes(after)["kernel"], step_sizes(state)["kernel"])
 
 
-@pytest.mark.parametrize(
-    ("shapes", "entries"),
-    [
-        ([(512, 512)], 2 * 512**2),
-        ([(50_000, 200), (0, 3)], 50_000 + 200**2),
-        ([(3, 3, 64, 700)], 2 * 9 + 64**2 + 700),
-        (100 * [(500,)] + [(40, 40)], 100 * 500 + 2 * 40**2),
-        (20 * [(300, 300), (300,)], 60 * 300**2),
-    ],
-    ids=["the longest", "an embedding", "a convolution", "many vectors", "a deep network"],
-)
-def test_which_axes_get_a_matrix(shapes, entries):
-    """This is part of the saved format."""
-    params = [jax.ShapeDtypeStruct(shape, "f") for shape in shapes]
-    assert jax.eval_shape(kronecker_rprop().init, params).step_factors.shape == (entries,)
-
-
 def test_each_leaf_may_have_its_own_first_step_and_ceiling():
     tx = kronecker_rprop({"bias": 0.5, "kernel": 2.0}, max_step_size={"bias": 9.0, "kernel": 0.25})
     assert_close(step_sizes(tx.init(tree())), {"bias": 0.5, "kernel": 0.25})
@@ -128,3 +139,11 @@ def test_step_sizes_can_be_written_and_converted():
     assert_close(step_sizes(batched)["kernel"][1], sizes["kernel"])
     there = convert_state(written, rprop(0.1).init(tree()))
     assert_close(step_sizes(convert_state(there, tx.init(tree()))), sizes)
+
+
+def test_other_blocks_keep_only_the_step_sizes_and_only_if_asked():
+    _, state = scan(kronecker_rprop(), tree(), tree(9, seed=2))
+    like = kronecker_rprop(block_size=2).init(tree())
+    with pytest.raises(ValueError, match=r'same block_size.*extra="drop"'):
+        convert_state(state, like)
+    assert_close(step_sizes(convert_state(state, like, extra="drop")), step_sizes(state))

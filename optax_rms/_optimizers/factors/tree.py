@@ -21,7 +21,8 @@ from optax_rms._base.trees import PlainKeyPath, broadcast_prefix, plain_key_path
 from optax_rms._base.types import Tree
 from optax_rms._base.vectors import replicated, sharded_like
 from optax_rms._engine import checks
-from optax_rms._optimizers.factors.leaf import Factors, Shape, axes_of, factor_shapes
+from optax_rms._engine.leaf import compiled
+from optax_rms._optimizers.factors.leaf import Factors, Shape, axes_of, diagonal, factor_shapes
 
 # optax.inject_hyperparams would trace a Python int, and a tracer cannot decide a shape.
 BLOCK_SIZE: Any = np.int64(512)
@@ -42,6 +43,10 @@ class Layout(NamedTuple):
     batch: Shape
     axes: Shape
     shapes: tuple[Shape, ...]
+
+
+# Each leaf's name and layout, in a form that `jit` can hash, or None if the options are traced.
+Layouts: TypeAlias = tuple[tuple[str, Layout], ...] | None
 
 
 class Blocking(NamedTuple):
@@ -81,6 +86,10 @@ class Blocking(NamedTuple):
                 found[name_of(path)] = _layout(leaf, int(count or 0), int(self.block_size))
         return found
 
+    def known_layouts(self, like: Tree) -> Layouts:
+        """What `update` checks the state against. It steps by the layouts that the state shows."""
+        return None if self.is_traced else tuple(self.layouts(like).items())
+
 
 def _layout(leaf: Array, batch_axes: int, block_size: int) -> Layout:
     """A complex leaf is worked on as a real one, with one more axis for its two parts."""
@@ -93,6 +102,14 @@ def layout_of(leaf: Array, factors: Tree) -> Layout:
     """The layout that these factors show."""
     shapes = [np.shape(factor) for factor in jax.tree.leaves(factors)]
     return _layout(leaf, len(shapes[0]) - 3, max(shape[-1] for shape in shapes))
+
+
+@compiled(static=2)
+def identities(layout: Layout, dtype: jnp.dtype) -> Factors:
+    return tuple(
+        jnp.broadcast_to(diagonal(jnp.ones(n, dtype), shape), layout.batch + shape)
+        for n, shape in zip(layout.axes, layout.shapes, strict=True)
+    )
 
 
 def name_of(path: KeyPath) -> str:
@@ -122,13 +139,13 @@ def with_named(tree: Tree, values: dict[str, Array]) -> Tree:
     return jax.tree.map_with_path(lambda path, x: values.get(name_of(path), x), tree)
 
 
-def assert_factors(factors: ByName, like: Tree, layouts: dict[str, Layout] | None) -> None:
+def assert_factors(factors: ByName, like: Tree, layouts: Layouts) -> None:
     """Asserts that the factors fit the leaves of `like`, and the layouts if those are known."""
-    leaves = named(like)
+    leaves, known = named(like), dict(layouts or ())
     fits = not leaves or (isinstance(factors, dict) and factors.keys() == leaves.keys())
     checks.assert_state(fits, "State factors", factors, f"a dict of {some(leaves)}")
     for name, leaf in leaves.items():
-        batch, _, shapes = layouts[name] if layouts else layout_of(leaf, factors[name])
+        batch, _, shapes = known.get(name) or layout_of(leaf, factors[name])
         fits = isinstance(factors[name], tuple) and len(factors[name]) == len(shapes)
         checks.assert_state(
             fits, f"State factors of {name}", factors[name], f"{len(shapes)} arrays"

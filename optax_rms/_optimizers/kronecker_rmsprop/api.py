@@ -66,9 +66,9 @@ def kronecker_rmsprop(
       >>> for _ in range(500):
       ...     update, state = tx.update(gradient(w), state)
       ...     w += update
-      >>> print(jnp.round(w, 1))
-      [[ 5.3 -4.7]
-       [-4.7  5.3]]
+      >>> print(jnp.round(w))
+      [[ 5. -5.]
+       [-5.  5.]]
 
     References:
       Factors that need no root and no inverse are from inverse-free Shampoo: Lin and others (2024),

@@ -26,8 +26,7 @@ from optax_rms._engine.leaf import compiled
 from optax_rms._engine.skipping import filled
 from optax_rms._optimizers import weight_decay
 from optax_rms._optimizers.factors import tree
-from optax_rms._optimizers.factors.leaf import diagonal
-from optax_rms._optimizers.factors.tree import Blocking, Layout
+from optax_rms._optimizers.factors.tree import Blocking, Layouts
 from optax_rms._optimizers.kronecker_rmsprop import formulas
 from optax_rms._optimizers.kronecker_rmsprop.state import KroneckerRmsState
 from optax_rms._storage import WHOLE
@@ -55,25 +54,17 @@ class Options(NamedTuple):
         )
 
 
-@compiled(static=2)
-def _first_factors(layout: Layout, dtype: jnp.dtype) -> tuple[Array, ...]:
-    return tuple(
-        jnp.broadcast_to(diagonal(jnp.ones(n, dtype), shape), layout.batch + shape)
-        for n, shape in zip(layout.axes, layout.shapes, strict=True)
-    )
-
-
 def init(blocking: Blocking, params: Tree) -> KroneckerRmsState:
     momentum = creation.constant(WHOLE, "whitened_momentum", params, 0)
     layouts = blocking.layouts(momentum)
     dtypes = {name: jnp.finfo(leaf.dtype).dtype for name, leaf in tree.named(momentum).items()}
     scales = {name: jnp.zeros(layouts[name].batch, dtype) for name, dtype in dtypes.items()}
-    factors = {name: _first_factors(layouts[name], dtype) for name, dtype in dtypes.items()}
+    factors = {name: tree.identities(layouts[name], dtype) for name, dtype in dtypes.items()}
     shared = jnp.zeros((), common_dtype(scales))
     return KroneckerRmsState(tree.by_name(factors), tree.by_name(scales), shared, momentum)
 
 
-def _assert_state(state: KroneckerRmsState, layouts: dict[str, Layout] | None) -> Tree:
+def _assert_state(state: KroneckerRmsState, layouts: Layouts) -> Tree:
     """Gives each leaf's shape and working dtype."""
     like = checks.assert_buffers({"whitened_momentum": WHOLE.layout}, state._asdict())
     tree.assert_factors(state.factors, like, layouts)
@@ -88,7 +79,7 @@ def _assert_state(state: KroneckerRmsState, layouts: dict[str, Layout] | None) -
 
 @compiled(static=2)
 def _update(
-    layouts: tuple[tuple[str, Layout], ...] | None,
+    layouts: Layouts,
     undecayed: frozenset[KeyPath],
     options: Options,
     rate: ArrayLike | None,
@@ -96,7 +87,7 @@ def _update(
     state: KroneckerRmsState,
     weights: Tree,
 ) -> tuple[Tree, KroneckerRmsState]:
-    like = _assert_state(state, None if layouts is None else dict(layouts))
+    like = _assert_state(state, layouts)
     checks.assert_gradients(grads, like, weights)
     schedule.check_shape(rate, grads)
     grad_at, momentum_at = tree.named(grads), tree.named(state.whitened_momentum)
@@ -148,7 +139,7 @@ def _step(
         weights = checks.weights_for(updates, params, f"weight_decay={options.weight_decay}")
         weights = filled(weights, buffer, params)
         undecayed = weight_decay.left_out(mask, picked(params, buffer))
-    layouts = None if blocking.is_traced else tuple(blocking.layouts(buffer).items())
+    layouts = blocking.known_layouts(buffer)
     grads = filled(updates, buffer, params)  # a gradient of None is as one that is all 0
     new, state = _update(layouts, undecayed, options, rate, grads, state, weights)
     return picked(new, updates), state

@@ -1,8 +1,9 @@
 """Kronecker Rprop's public factory."""
 
 from optax_rms._base.types import Scalar, Transformation, Tree
-from optax_rms._optimizers.kronecker_rprop.state import KroneckerState
-from optax_rms._optimizers.matrix_rprop.transform import Options, build
+from optax_rms._optimizers.factors.tree import BLOCK_SIZE, Blocking
+from optax_rms._optimizers.kronecker_rprop.transform import build
+from optax_rms._optimizers.matrix_rules.transform import Options
 
 
 def kronecker_rprop(
@@ -13,6 +14,8 @@ def kronecker_rprop(
     *,
     bounds: tuple[Tree, Tree] | None = None,
     retreat: bool = False,
+    block_size: int = BLOCK_SIZE,
+    batch_axes: Tree = None,
 ) -> Transformation:
     """Rprop with a small matrix of steps for each axis of each array, for networks on a full batch.
 
@@ -24,11 +27,10 @@ def kronecker_rprop(
     L = γ^(1/d)·L·(I + ((η⁺−1)·HHᵀ + (η⁻−1)·FFᵀ)/e)      and R likewise, with HᵀH and FᵀF
     ```
 
-    A weight whose gradient is exactly 0 does not move.
-    It takes any tree of real arrays. An axis of more than 512 keeps only a diagonal, and so do the
-    longest of the rest if the factors would outnumber the parameters fourfold. The loss must be the
-    same function at every step, so it is not for mini-batches or dropout. A gradient that is not
-    finite makes every update NaN and leaves the state alone, and a gradient of None counts as 0.
+    It takes any tree of real arrays. The loss must be the same function at every step, so for
+    mini-batches or dropout use `kronecker_rmsprop`. A weight whose gradient is exactly 0 does not
+    move, and a gradient of None counts as 0. A gradient that is not finite makes every update NaN
+    and leaves the state alone.
 
     Args:
       learning_rate: The diagonal of the first B. It is not a rate, and needs no tuning. It and
@@ -40,6 +42,8 @@ def kronecker_rprop(
       bounds: `(low, high)`, as for `rprop`. A weight whose bound is active stands still.
       retreat: If True, a gradient or a `value=` that is not finite sends the weights back toward
         the last good point and shrinks B, as for `rprop`.
+      block_size: As for `kronecker_rmsprop`: a longer axis is cut into blocks.
+      batch_axes: As for `kronecker_rmsprop`: how many leading axes index separate arrays.
 
     Returns:
       A gradient transformation.
@@ -67,7 +71,5 @@ def kronecker_rprop(
         raise TypeError(
             "max_step_size must be a number, got None. For no ceiling, pass float('inf')."
         )
-    options = Options(
-        KroneckerState, learning_rate, eta_minus, eta_plus, bounds, retreat, max_step_size
-    )
-    return build(options)
+    options = Options(learning_rate, eta_minus, eta_plus, bounds, retreat)
+    return build(options, max_step_size, Blocking(block_size, batch_axes))

@@ -1,8 +1,8 @@
 """Matrix Rprop's public factory."""
 
 from optax_rms._base.types import Scalar, Transformation, Tree
-from optax_rms._optimizers.matrix_rprop.state import MatrixState
-from optax_rms._optimizers.matrix_rprop.transform import Options, build
+from optax_rms._optimizers.matrix_rprop.transform import build
+from optax_rms._optimizers.matrix_rules.transform import Options
 
 
 def matrix_rprop(
@@ -56,4 +56,4 @@ def matrix_rprop(
       those of Riedmiller and Braun (1993), cited under `rprop`. Shrinking along f is the idea of
       Shor's r-algorithm (Shor and Zhurbenko, 1971).
     """
-    return build(Options(MatrixState, learning_rate, eta_minus, eta_plus, bounds, retreat))
+    return build(Options(learning_rate, eta_minus, eta_plus, bounds, retreat))

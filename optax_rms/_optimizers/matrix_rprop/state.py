@@ -1,30 +1,21 @@
-"""Matrix Rprop's state, and the view of it or of Kronecker Rprop's as step sizes."""
+"""Matrix Rprop's state, and the view of it as step sizes."""
 
 from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from optax_rms._base.numerics import nan_where
+from optax_rms._base.trees import size_of
 from optax_rms._base.types import Tree
-from optax_rms._base.vectors import common_dtype, flatten, unflatten
-from optax_rms._engine.creation import placed_like
+from optax_rms._base.vectors import flatten, length, unflatten
 from optax_rms._engine.leaf import compiled
-from optax_rms._optimizers.matrix_rprop.blocks import (
-    Block,
-    Plan,
-    reach,
-    restarted,
-    unpack,
-    with_reach,
-)
-
-# `MatrixState` or `KroneckerState`. They have the same methods, and B is the third field of each.
-State: TypeAlias = Any
+from optax_rms._optimizers.matrix_rules.formulas import with_row_lengths
+from optax_rms._optimizers.matrix_rules.origins import read_origins as read_origins
+from optax_rms._optimizers.matrix_rules.origins import shapes as shapes
+from optax_rms._optimizers.matrix_rules.origins import with_origins, without_origins
 
 
 class MatrixState(NamedTuple):
@@ -42,107 +33,46 @@ class MatrixState(NamedTuple):
     step_matrix: Array
     last_gradients: Tree
 
-    @staticmethod
-    def plan(like: Tree) -> Plan:
-        size = max(size_of(like), 1)  # Orbax saves no empty array
-        return [[(size, size)]]
 
-    @staticmethod
-    def pack(blocks: list[Block]) -> Array:
-        return blocks[0][0]
+def _matrix(state: MatrixState) -> Array:
+    """B, out of any box of Flax NNX's. It has any leading axes that `vmap` or `scan` added."""
+    return jax.tree.leaves(state.step_matrix)[0]
 
 
-def size_of(tree: Tree) -> int:
-    """Unlike `optax.tree.size`, this takes leaves that are mere shapes."""
-    return sum(map(np.size, jax.tree.leaves(tree)))
+def _with_matrix(state: MatrixState, matrix: Array) -> MatrixState:
+    return state._replace(step_matrix=jax.tree.map(lambda _: matrix, state.step_matrix))
 
 
-def shapes(state: State) -> Tree:
-    """A tree that is shaped like the parameters, after any leading axes."""
-    return state.last_gradients
-
-
-def _for_each_run(function: Callable[..., Array], state: State, *vectors: Array) -> Array:
-    """`function(blocks, *vectors)`, over any leading axes that `vmap` or `scan` has added."""
-    (steps,) = jax.tree.leaves(state[2])  # Flax NNX boxes it
-    plan = state.plan(_one_run(state))
-
-    def for_one(steps: Array, *vectors: Array) -> Array:
-        return function(unpack(plan, steps), *vectors)
-
-    return reduce(lambda f, _: jax.vmap(f), _leading(state), for_one)(steps, *vectors)
-
-
-def _leading(state: State) -> tuple[int, ...]:
-    return jax.tree.leaves(state[2])[0].shape[: -2 if isinstance(state, MatrixState) else -1]
-
-
-def _one_run(state: State) -> Tree:
-    count = len(_leading(state))
-    return jax.tree.map(
+@compiled()
+def read(state: MatrixState) -> dict[str, Tree]:
+    """Each parameter's step size: the length of its row, which is the furthest that it can move."""
+    count = _matrix(state).ndim - 2
+    one_run = jax.tree.map(
         lambda x: jnp.zeros(x.shape[count:], x.dtype) if count else x, shapes(state)
     )
+    return {"step_size": unflatten(length(_matrix(state)), one_run)}
 
 
 @compiled()
-def read(state: State) -> dict[str, Tree]:
-    """Each parameter's reach: the furthest that one step can take it."""
-    return {"step_size": unflatten(_for_each_run(reach, state), _one_run(state))}
+def _with_step_sizes(matrix: Array, news: list[Array], olds: list[Array]) -> Array:
+    sizes, old = map(partial(flatten, dtype=matrix.dtype, leading=matrix.shape[:-2]), (news, olds))
+    # Writing back what was read must change nothing, not even by rounding.
+    return jnp.where((sizes == old).all(), matrix, with_row_lengths(matrix, sizes))
 
 
-@compiled()
-def _with_reach(state: State, sizes: Array, old_sizes: Array) -> Array:
-    def rescale(blocks: list[Block], sizes: Array) -> Array:
-        return state.pack(with_reach(blocks, sizes))
-
-    (steps,) = jax.tree.leaves(state[2])
-    is_same = (sizes == old_sizes).all()  # so that writing what was read changes nothing
-    return jnp.where(is_same, steps, _for_each_run(rescale, state, sizes))
-
-
-def read_origins(state: State) -> Tree:
-    """Each weight's origin, or NaN where it has none."""
-    if state.origins is None:
-        return None
-    (has,) = jax.tree.leaves(state.has_origins)
-    return jax.tree.map(
-        lambda x: nan_where(~has.reshape(has.shape + (1,) * (x.ndim - has.ndim)), x), state.origins
-    )
-
-
-def write(state: State, values: Callable[[str], list[Array | None]]) -> State:
+def write(state: MatrixState, values: Callable[[str], list[Array | None]]) -> MatrixState:
     """`state` with `values(name)` in the leaves of each buffer, except where a value is None."""
     olds, sizes = jax.tree.leaves(read(state)), values("step_size")
-    flat = partial(flatten, dtype=common_dtype(olds), leading=_leading(state))
-    if any(size is not None for size in sizes):
+    if size_of(sizes):
         news = [old if new is None else new for old, new in zip(olds, sizes, strict=True)]
-        steps = _with_reach(state, flat(news), flat(olds))
-        state = state._make([*state[:2], jax.tree.map(lambda _: steps, state[2]), state[3]])
-    if state.origins is None:
+        state = _with_matrix(state, _with_step_sizes(_matrix(state), news, olds))
+    return state if state.origins is None else with_origins(state, values("origin"))
+
+
+def reset(state: MatrixState, like: MatrixState, masks: Tree) -> MatrixState:
+    """`state` with the rows of `like` where `masks` hold. It then has no last good point."""
+    if not size_of(masks):
         return state
-    origins = [origin for origin in values("origin") if origin is not None]
-    olds, structure = jax.tree.flatten(state.origins)
-    if not origins or len(origins) < len(olds):  # a point needs all of its weights
-        return state
-    news = [placed_like(x, new).astype(x.dtype) for x, new in zip(olds, origins, strict=True)]
-    has_origins = ~jnp.isnan(flat(news)).any(-1)
-    return state._replace(
-        has_origins=jax.tree.map(lambda _: has_origins, state.has_origins),
-        origins=jax.tree.unflatten(structure, map(jnp.nan_to_num, news)),
-    )
-
-
-def reset(state: State, like: State, masks: Tree) -> State:
-    """`state` with the steps of `like` where `masks` hold. Its last good point is then no more."""
-    mask = flatten(masks, bool, _leading(state))
-    (new,) = jax.tree.leaves(like[2])
-    if not mask.size:
-        return state
-
-    def restart(blocks: list[Block], new: Array, mask: Array) -> Array:
-        mixed = restarted(blocks, unpack(state.plan(_one_run(state)), new), mask)
-        return jnp.where(mask.any(), state.pack(mixed), state.pack(blocks))
-
-    steps = _for_each_run(restart, state, new, mask)
-    has_origins = jax.tree.map(lambda has: has & ~mask.any(-1), state.has_origins)
-    return state._make([has_origins, state[1], jax.tree.map(lambda _: steps, state[2]), state[3]])
+    mask = flatten(masks, bool, _matrix(state).shape[:-2])
+    matrix = jnp.where(mask[..., None], _matrix(like), _matrix(state))
+    return without_origins(_with_matrix(state, matrix), masks)

@@ -1,0 +1,1 @@
+"""What matrix Rprop and Kronecker Rprop share."""
