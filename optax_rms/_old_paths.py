@@ -7,8 +7,8 @@ its old place goes into this table and stays there.
 import sys
 from types import ModuleType
 
+from optax_rms._minimize.check.status import Status
 from optax_rms._minimize.result import Result
-from optax_rms._minimize.status import Status
 from optax_rms._optimizers.compensation.api import CompensationState
 from optax_rms._optimizers.rmsprop.state import ScaleByVarianceState, VelocityState
 from optax_rms._optimizers.rprop.formulas import Shrink
@@ -37,6 +37,7 @@ _OLD_PATHS: dict[str, type] = {
     "_retired.Steps16": Steps16,
     # Format 2.
     "_minimize.result.Status": Status,
+    "_minimize.status.Status": Status,
     "_optimizers.kronecker_rprop.state.KroneckerState": KroneckerState,
     "_result.Result": Result,
     "_result.Status": Status,

@@ -51,7 +51,7 @@ def test_the_paths_that_new_pickles_name():
     Noting(io.BytesIO(pickle.dumps(jax.tree.map(lambda _: 0, states)))).load()
     assert {path.removeprefix("optax_rms.") for path in named if path.startswith("optax_rms")} == {
         "_minimize.result.Result",
-        "_minimize.status.Status",
+        "_minimize.check.status.Status",
         "_optimizers.compensation.api.CompensationState",
         "_optimizers.kronecker_rmsprop.state.KroneckerRmsState",
         "_optimizers.kronecker_rprop.state.KroneckerRpropState",

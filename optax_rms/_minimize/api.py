@@ -1,31 +1,26 @@
-"""`minimize`, and the checks on its arguments."""
+"""`minimize`: it traces the loss, prepares the problem, searches, and builds the result."""
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, get_args
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
-from jax import Array
-from jax.tree_util import keystr
 
-from optax_rms._base.arguments import FRACTION, check_choice, check_number, concrete_or_none
-from optax_rms._base.numerics import widen
-from optax_rms._base.trees import has_none, leaves_by_path
+from optax_rms._base.arguments import FRACTION, check_number
 from optax_rms._base.types import Scalar, Tree
-from optax_rms._engine import checks
-from optax_rms._minimize import parameters, program
-from optax_rms._minimize.fit import DENSE_SIZE, Inputs, Watcher, fit
-from optax_rms._minimize.loss import loss_of
-from optax_rms._minimize.result import Result
-from optax_rms._minimize.rules import NEVER, KroneckerRprop, MatrixRprop, PlainRprop, SearchRule
-from optax_rms._optimizers.bounds import of_each
-from optax_rms._optimizers.matrix_rprop import transform as matrix_rprop
+from optax_rms._minimize.derivatives import differentiable_search
+from optax_rms._minimize.loss import parameters, program
+from optax_rms._minimize.loss.control import is_traced
+from optax_rms._minimize.loss.tracing import traced
+from optax_rms._minimize.result import Result, result_of
+from optax_rms._minimize.search.options import check_options, check_state, rule_for
+from optax_rms._minimize.search.progress import Progress, print_progress
+from optax_rms._minimize.search.rounds import search
+from optax_rms._minimize.search.rules import (
+    NEVER,
+)
+from optax_rms._minimize.search.start import prepare
 from optax_rms._optimizers.rprop.options import Options, StepSizes, Variant
-from optax_rms._state.api import step_sizes
 from optax_rms._storage import RpropStorage
 
 
@@ -75,8 +70,7 @@ def minimize(
       min_step_size: As for `rprop`, but with no floor by default.
       max_step_size: As for `rprop`, but with no ceiling by default.
       variant: `"matrix"`, `"kronecker"`, or a variant of `rprop`. The default is `"matrix"` up to
-        512 parameters and `"kronecker"` above, but `"irprop+"` if most of them are in one-axis
-        arrays of over 512, or if you name a storage or a limit.
+        512 parameters and `"kronecker"` above, but `"irprop+"` if you name a storage or a limit.
       storage: As for `rprop`.
 
     Returns:
@@ -101,119 +95,35 @@ def minimize(
         raise TypeError(f"callback must be a function of (step, loss, params), got {callback!r}.")
     start, others = parameters.split(params)
     limits = {"min_step_size": min_step_size, "max_step_size": max_step_size, "storage": storage}
-    rule = _rule_for(variant, limits, start)
+    kind = rule_for(variant, limits, start)
     sizes = StepSizes(
         learning_rate,
-        rule.eta_minus if eta_minus is None else eta_minus,
+        kind.eta_minus if eta_minus is None else eta_minus,
         eta_plus,
         0.0 if min_step_size is None else min_step_size,
         math.inf if max_step_size is None else max_step_size,
     )
     diagonal: Any = variant if variant in get_args(Variant) else "irprop+"
     options = Options(sizes, diagonal, storage or "full", bounds, retreat=True)
-    _check_options(options, start)
+    check_options(options, start)
     if state is not None:
-        _check_state(state, start)
+        check_state(state, start)
 
-    def loss(args: Tree, start: Tree) -> tuple[Array, Tree]:
-        return _checked(fun(others.around(start), *args), has_aux)
-
-    watcher = None
+    progress = None
     if progress_every is not None or callback is not None:
-        watcher = Watcher(
-            progress_every or 1, _print_progress if callback is None else callback, others
-        )
+        tell = print_progress if callback is None else callback
+        progress = Progress(progress_every or 1, tell, others)
     steps = min(max_steps, NEVER) if isinstance(max_steps, int | float) else max_steps
-    inputs = Inputs(start, rule(options), state, steps, tolerance)
     # A GPU or a TPU rounds matrix products far more coarsely by default, and that is noise.
     with jax.default_matmul_precision(program.chosen_precision() or "highest"):
-        traced, data = _trace_with_tables(loss, args, start)
-        result = fit(loss_of(traced), data, jax.tree.map(program.snapshot, inputs), watcher)
+        loss, data = traced(lambda w, *rest: fun(others.around(w), *rest), start, args, has_aux)
+        start, *rest = jax.tree.map(
+            program.snapshot, (start, kind(options), state, steps, tolerance)
+        )
+        # A fit looks where the loss may not be finite, and expects that.
+        with jax.debug_nans(False), jax.debug_infs(False):
+            problem, rule, first = loss.compiled(prepare)(loss, start, *rest)
+            given = problem._replace(data=data), rule, first
+            outcome = (differentiable_search if is_traced(given) else search)(progress, *given)
+            result = loss.compiled(result_of)(given[0], start, rule, outcome)
     return result._replace(params=others.around(result.params))
-
-
-def _trace_with_tables(
-    loss: Callable[[Tree, Tree], tuple[Array, Tree]], args: Tree, start: Tree
-) -> tuple[program.Program, list[Array]]:
-    """Traces the loss. pandas cannot do arithmetic with tracers, so its objects may become arrays.
-
-    They go in unchanged first, because a loss may take what it needs from them by name.
-    """
-    try:
-        return program.trace(partial(loss, args), start)
-    except Exception:
-        if not any(hasattr(leaf, "to_numpy") for leaf in jax.tree.leaves(args)):
-            raise
-    arrays = jax.tree.map(lambda x: x.to_numpy() if hasattr(x, "to_numpy") else x, args)
-    try:
-        return program.trace(partial(loss, arrays), start)
-    except Exception as error:
-        error.add_note(
-            "fun failed on the pandas objects in args, so it was given their NumPy arrays. To take "
-            "the columns of a DataFrame by name, pass dict(frame)."
-        )
-        raise
-
-
-def _rule_for(variant: str | None, limits: dict[str, object], start: Tree) -> type[SearchRule]:
-    named = {name: value for name, value in limits.items() if value is not None}
-    if variant is not None:
-        check_choice("variant", variant, ("matrix", "kronecker", *get_args(Variant)))
-    if variant in get_args(Variant) or (named and variant is None):
-        return PlainRprop
-    if named:
-        raise ValueError(f'variant="{variant}" has no use for {named}. Leave out one or the other.')
-    if variant == "kronecker" or (variant is None and optax.tree.size(start) > DENSE_SIZE):
-        return KroneckerRprop
-    matrix_rprop.check_size(start)
-    return MatrixRprop
-
-
-def _check_options(options: Options, start: Tree) -> None:
-    options.check()
-    if has_none(options.sizes.learning_rate):
-        options.check_sizes(start, ("min_step_size", "max_step_size"))
-    else:
-        options.check_sizes(start)
-    start_at = leaves_by_path(start)
-    for path, box in of_each(options.bounds, start).items():
-        w, low, high = map(concrete_or_none, (start_at[path], *box))
-        if w is not None and low is not None and high is not None:
-            dtype = start_at[path].dtype
-            with np.errstate(over="ignore"):
-                is_outside = (w < low.astype(dtype)) | (w > high.astype(dtype))
-            if is_outside.any():
-                raise ValueError(
-                    f"params{keystr(path)} starts at {start_at[path]}, outside its bounds of "
-                    f"{box[0]} and {box[1]}. Start within them, for example with jnp.clip."
-                )
-
-
-def _check_state(state: Tree, start: Tree) -> None:
-    sizes = jax.eval_shape(step_sizes, state)
-    checks.assert_same_leaves("The step sizes in state", sizes, start)
-    for (path, size), w in zip(
-        jax.tree.leaves_with_path(sizes), jax.tree.leaves(start), strict=True
-    ):
-        checks.assert_array(f"step_size{keystr(path)}", size, w.shape, size.dtype)
-
-
-def _checked(output: Any, has_aux: bool) -> tuple[Array, Tree]:
-    if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
-        raise TypeError(f"With has_aux=True, fun must return (loss, aux). It returned {output!r}.")
-    value, aux = output if has_aux else (output, None)
-    if not jax.tree_util.all_leaves([value]):
-        raise TypeError(
-            f"fun must return one scalar loss, but returned a {type(value).__name__}. "
-            "If that is the loss and something more, pass has_aux=True."
-        )
-    if np.ndim(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-        raise ValueError(
-            f"fun must return a real scalar loss, but returned {jax.typeof(value)}. "
-            "Reduce it to one float, for example with jnp.sum."
-        )
-    return widen(value), aux
-
-
-def _print_progress(step: int, loss: float, params: Tree) -> None:
-    print(f"Step {step}: loss {loss:.9g}", flush=True)

@@ -10,83 +10,128 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from optax_rms._base.numerics import nan_where, one_with_no_slope
+from optax_rms._base.types import Tree
 from optax_rms._base.vectors import inverse, length
-from optax_rms._minimize import conjugate_gradients
-from optax_rms._minimize.control import when
-from optax_rms._minimize.loss import Loss
-from optax_rms._minimize.model import Model
-from optax_rms._minimize.neighbourhood import Neighbourhood, reach
-from optax_rms._minimize.probes import ACCURACY
-from optax_rms._minimize.problem import Box, Problem, Task
-from optax_rms._minimize.program import can_run
-from optax_rms._minimize.rounds import Outcome
+from optax_rms._minimize.check import conjugate_gradients
+from optax_rms._minimize.check.model import Model
+from optax_rms._minimize.check.neighbourhood import Neighbourhood, unit_distance
+from optax_rms._minimize.check.probes import ACCURACY
+from optax_rms._minimize.check.status import Status
+from optax_rms._minimize.loss.control import is_traced, when
+from optax_rms._minimize.loss.problem import Box, Problem
+from optax_rms._minimize.loss.program import can_run
+from optax_rms._minimize.search.descent import Round
+from optax_rms._minimize.search.outcome import Outcome
+from optax_rms._minimize.search.progress import Progress
+from optax_rms._minimize.search.rounds import search
+from optax_rms._minimize.search.rules import SearchRule
 
 
-def tangents(
-    loss: Loss,
-    data: list[Array],
-    task: Task,
-    outcome: Outcome,
-    data_dots: dict[int, Array],
-    box_dots: Box | None,
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def differentiable_search(
+    progress: Progress | None, problem: Problem, rule: SearchRule, first: Round
+) -> Outcome:
+    """`search`, with the derivative of the minimum in place of that of the steps that found it."""
+    if is_traced((problem, rule, first)):
+        return problem.loss.compiled(search)(progress, problem, rule, first)
+    return jax.tree.map(jnp.asarray, search(progress, problem, rule, first))
+
+
+@partial(differentiable_search.defjvp, symbolic_zeros=True)
+def _search_jvp(progress: Progress | None, primals: Tree, dots: Tree) -> tuple[Outcome, Tree]:
+    problem, dot, loss = primals[0], dots[0], primals[0].loss
+    data_dots = {i: x for i, x in enumerate(dot.data) if not isinstance(x, SymbolicZero)}
+    box_dots = None
+    if _nonzero(dot.bounds):
+        zeros = jnp.zeros_like(problem.start)
+        box_dots = Box(*(zeros if isinstance(x, SymbolicZero) else x for x in dot.bounds))
+    # Under jit, JAX calls this after `minimize` has returned, so the precision must be set again.
+    with jax.default_matmul_precision(loss.program.precision):
+        outcome = differentiable_search(progress, *primals)
+        weights_dot, value_dot = loss.compiled(_tangents)(problem, outcome, data_dots, box_dots)
+    # A minimum does not depend on the start or the options. Any other end does, so its derivatives
+    # in them must be NaN too. Adding 0 times their changes gives that NaN a way to reach them.
+    nothing = sum((0 * x).sum().real.astype(loss.dtype) for x in _nonzero(dots))
+    one = jnp.ones((), loss.dtype)
+    return outcome, jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), outcome)._replace(
+        weights=(weights_dot + nothing) * nan_where(~outcome.is_regular, one),
+        value=(value_dot + nothing) * nan_where(Status(outcome.code) != "converged", one),
+    )
+
+
+def _nonzero(dots: Tree) -> list[Array]:
+    return [dot for dot in jax.tree.leaves(dots) if not isinstance(dot, SymbolicZero)]
+
+
+def _tangents(
+    problem: Problem, outcome: Outcome, data_dots: dict[int, Array], box_dots: Box | None
 ) -> tuple[Array, Array]:
-    """The changes in the weights and in the loss. The first mean nothing unless it is regular.
+    """The changes in the weights and in the loss. The weights' hold only if the outcome is regular.
 
     Args:
-      loss: The loss.
-      data: Its data.
-      task: The fit's task.
-      outcome: The fit.
-      data_dots: The change in each of the arrays that change, by its place in `data`.
+      problem: What was fitted.
+      outcome: How the fit ended.
+      data_dots: The change in each of the arrays that change, by its place in the data.
       box_dots: The changes in the bounds, or None if they do not change.
     """
-    fixed, still_data, still_task = lax.stop_gradient((outcome, data, task))
-    near = Neighbourhood(Problem(loss, still_data, still_task), fixed.checked)
-    model, is_exact, is_curved, *_, distances = fixed.tested
-    if fixed.inverse_root is not None:
+    loss, data = problem.loss, problem.data
+    fixed, still = lax.stop_gradient((outcome, problem))
+    neighbourhood, still_data = Neighbourhood(still, fixed.checked), still.data
+    model, is_exact, is_curved, *_, distances = fixed.validated
+    if model.is_dense:
         model = model._replace(directions=_clear_of_unused(model, is_curved))
-    # It is the inner point in value, and moves as the answer does, for derivatives of higher order.
+    # `moving` equals the inner point, where the gradient is finite, but has the derivative of the
+    # answer. Everything below is evaluated there, so it can be differentiated once more.
     moving, held_dots = fixed.inner + (outcome.weights - fixed.weights), 0 * fixed.weights
     if box_dots is not None:
         is_low = loss.evaluate(still_data, fixed.inner)[1:] > 0
-        held_dots = jnp.where(near.is_free, 0, jnp.where(is_low, *box_dots))
+        held_dots = jnp.where(neighbourhood.is_free, 0, jnp.where(is_low, *box_dots))
 
     def slopes(data: list[Array], weights: Array) -> list[Array]:
-        """In all that changes. They are in reverse mode, which is all that a `custom_vjp` has."""
+        """The loss's gradient in each array that changes, and in the weights that bounds hold.
+
+        It is taken in reverse mode, because a `custom_vjp` has no other.
+        """
 
         def value(changing: list[Array], weights: Array) -> Array:
             new = dict(zip(data_dots, changing, strict=True))
             return loss([new.get(index, array) for index, array in enumerate(data)], weights)
 
         in_data, in_weights = jax.grad(value, (0, 1))([data[i] for i in data_dots], weights)
-        return in_data + [jnp.where(near.is_free, 0, in_weights)] * (box_dots is not None)
+        return in_data + [jnp.where(neighbourhood.is_free, 0, in_weights)] * (box_dots is not None)
 
     dots = [*data_dots.values(), held_dots]
 
     def change(data: list[Array], weights: Array, dots: list[Array] = dots) -> Array:
+        """The change in the loss, while the free weights stay where they are."""
         pairs = zip(slopes(data, weights), dots, strict=False)
         return jnp.asarray(sum((slope * dot).sum().real for slope, dot in pairs), weights.dtype)
 
     def exactly() -> Array:
         def times(vector: Array) -> Array:
-            product = loss.hessian_times(data, moving, near.is_free * near.scale * vector)
-            return jnp.where(near.is_free, near.scale * product, 0)
+            product = loss.hessian_times(
+                data, moving, neighbourhood.is_free * neighbourhood.scale * vector
+            )
+            return jnp.where(neighbourhood.is_free, neighbourhood.scale * product, 0)
 
         def solve(times: Callable[[Array], Array], target: Array) -> Array:
-            if fixed.inverse_root is not None:
+            if model.is_dense:
                 return -model.newton_step(target, is_curved)
-            return _solve_large(times, model.roots, target, loss.eps)
+            return _solve_large(times, model.diagonal_root, target, loss.eps)
 
-        pushes = jnp.where(near.is_free, near.scale * jax.grad(change, 1)(data, moving), 0)
+        pushes = jnp.where(
+            neighbourhood.is_free, neighbourhood.scale * jax.grad(change, 1)(data, moving), 0
+        )
         return lax.custom_linear_solve(times, -pushes, solve, symmetric=True)
 
     def from_differences() -> Array:
-        if fixed.inverse_root is None:
-            return jnp.nan * change(still_data, fixed.inner) * near.scale
+        if not model.is_dense:
+            return jnp.nan * change(still_data, fixed.inner) * neighbourhood.scale
         lengths = is_curved * distances
-        ends, spans = near.straddling(lengths[:, None] * model.directions, fixed.inner)
+        ends, spans = neighbourhood.straddling(lengths[:, None] * model.directions, fixed.inner)
 
         def at_ends(dots: list[Array]) -> Array:
             # Without the checkpoint, reverse mode would keep a copy of the data for each direction.
@@ -100,9 +145,12 @@ def tangents(
         return moves * one_with_no_slope(outcome.value)
 
     def can_be_trusted() -> Array:
-        """The check has confirmed the Hessian, but not yet the mixed second derivatives."""
-        move = (near.random(len(distances)) * is_curved * distances) @ model.directions
-        ends, _ = near.straddling(move, fixed.inner)
+        """Whether JAX's second derivatives in both the weights and the data match a difference.
+
+        The check has compared only those in the weights alone.
+        """
+        move = (neighbourhood.random(len(distances)) * is_curved * distances) @ model.directions
+        ends, _ = neighbourhood.straddling(move, fixed.inner)
         found = lax.map(partial(slopes, still_data), ends)
         _, expected = jax.jvp(partial(slopes, still_data), (ends.mean(0),), (ends[0] - ends[1],))
         return is_exact & jnp.stack([jnp.bool_(True), *map(agree, found, expected)]).all()
@@ -116,31 +164,37 @@ def tangents(
         free_dots = lax.cond(can_be_trusted(), exactly, from_differences)
     else:
         free_dots = from_differences()
-    return near.scale * free_dots + held_dots, change(data, moving)
+    return neighbourhood.scale * free_dots + held_dots, change(data, moving)
 
 
 def _clear_of_unused(model: Model, is_curved: Array) -> Array:
     """The model's directions, with no part along those that the loss ignores.
 
-    Any such part would give an equally good minimum, so rounding alone would decide it. Parts are
-    measured with each weight in units of its own curvature.
+    Moving along an ignored direction gives an equally good minimum, so rounding alone would decide
+    how far the answer moves that way. It is projected out, in the inner product that weighs each
+    weight by the Hessian's diagonal, so that the weights' units do not matter.
     """
     others = ~is_curved[:, None] * model.directions
-    others = inverse(length(others * model.roots))[:, None] * others
-    weighted = others * model.roots
+    others = inverse(length(others * model.diagonal_root))[:, None] * others
+    weighted = others * model.diagonal_root
 
     def cleared(directions: Array) -> Array:
         gram = weighted @ weighted.T + jnp.diag(~weighted.any(1))
-        parts = jnp.linalg.solve(gram, weighted @ (directions * model.roots).T).T
+        parts = jnp.linalg.solve(gram, weighted @ (directions * model.diagonal_root).T).T
         return directions - parts @ others
 
     return when(weighted.any(), cleared, model.directions)
 
 
-def _solve_large(times: Callable[[Array], Array], roots: Array, target: Array, eps: float) -> Array:
+def _solve_large(
+    times: Callable[[Array], Array], diagonal_root: Array, target: Array, eps: float
+) -> Array:
     """H⁻¹·target over the curved directions, or NaN if conjugate gradients do not get there."""
-    times, target = conjugate_gradients.preconditioned(times, roots), inverse(roots) * target
-    factor = reach(target)
+    times, target = (
+        conjugate_gradients.preconditioned(times, diagonal_root),
+        inverse(diagonal_root) * target,
+    )
+    factor = unit_distance(target)
     flat = conjugate_gradients.flat_part(times, factor * target, eps)
     found = conjugate_gradients.solve(times, factor * target - flat.x, 10 * eps, eps)
-    return nan_where(~found.is_solved(eps), inverse(roots) * found.x / factor)
+    return nan_where(~found.is_solved(eps), inverse(diagonal_root) * found.x / factor)

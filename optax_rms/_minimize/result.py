@@ -7,15 +7,20 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import keystr
 
 from optax_rms._base.arguments import POSITIVE, check_choice, check_number, concrete_or_none
 from optax_rms._base.trees import some
 from optax_rms._base.types import Scalar, Tree
-from optax_rms._minimize import uncertainty
-from optax_rms._minimize.message import message_for
-from optax_rms._minimize.status import STATUSES, Status
+from optax_rms._base.vectors import unflatten
+from optax_rms._engine.creation import placed_like
+from optax_rms._minimize.check import uncertainty
+from optax_rms._minimize.check.message import message_for
+from optax_rms._minimize.check.status import STATUSES, Status
+from optax_rms._minimize.loss.problem import Problem
+from optax_rms._minimize.search.outcome import Outcome
+from optax_rms._minimize.search.rules import SearchRule
 
 LossKind: TypeAlias = Literal["nll", "chi2", "squares"]
 
@@ -76,7 +81,7 @@ class Result(NamedTuple):
                 f'loss="{loss}" cannot go with rows={rows}. Pass rows, the number of residuals, '
                 'for "squares" and for nothing else.'
             )
-        if self.status.inverse_root is None:
+        if not self.status.has_whole_hessian:
             raise ValueError(
                 "This fit did not take the whole Hessian, so it has no standard errors. Above 512 "
                 'parameters, and up to 4,096, pass variant="matrix" to minimize.'
@@ -104,6 +109,24 @@ class Result(NamedTuple):
             lines = [f"params{keystr(path)} = {_brief(x)}" for path, x in leaves if not callable(x)]
         lines = [f"value = {self.value:.9g}, after {self.steps} steps", some(lines, separator="\n")]
         return "\n".join([fill(str(self.message), 88), *lines])
+
+
+def result_of(problem: Problem, start: Tree, rule: SearchRule, outcome: Outcome) -> Result:
+    """The outcome in the parameters' own tree."""
+    program = problem.loss.program
+    like, (value, aux) = program.params, program.outputs
+    params = jax.tree.map(placed_like, start, unflatten(outcome.weights, like))
+    marks = jax.tree.map(lambda x: x.astype(np.int8), unflatten(outcome.marks, like))
+    status = Status(outcome.code, marks, outcome.inverse_root)
+    return Result(
+        params,
+        outcome.value.astype(value.dtype),
+        outcome.steps,
+        status == "converged",
+        status,
+        lax.stop_gradient(rule).as_tree(outcome.state, lax.stop_gradient(params)),
+        program(problem.data, params)[1] if jax.tree.leaves(aux) else aux,
+    )
 
 
 def _brief(leaf: Tree) -> str:

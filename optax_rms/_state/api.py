@@ -200,8 +200,8 @@ def _checked(name: str, tree: Tree, like: Tree) -> dict[PlainKeyPath, Array]:
 def step_sizes(state: Tree) -> Tree:
     """Reads Rprop's step sizes Δ from an optimizer's state.
 
-    For `matrix_rprop` and `kronecker_rprop` they are each parameter's reach: the furthest that one
-    step can move it.
+    For `matrix_rprop` and `kronecker_rprop` each is the furthest that one step can move that
+    parameter.
 
     Args:
       state: Rprop's state or any that encloses it, such as a chain's. It may have leading axes

@@ -10,7 +10,7 @@ import pytest
 from support import assert_close, compilations, noise, slow, versioned
 
 from optax_rms import minimize
-from optax_rms._minimize.program import trace
+from optax_rms._minimize.loss.program import trace
 
 pytestmark = versioned
 

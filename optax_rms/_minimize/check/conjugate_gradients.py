@@ -1,4 +1,4 @@
-"""The quadratic model where the Hessian is too large to hold: a few directions stand for all."""
+"""The quadratic model where the Hessian is too large to hold: it has only a few directions."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from optax_rms._base.vectors import inverse, namespace
-from optax_rms._minimize.control import fold, select, when, while_loop
-from optax_rms._minimize.model import Model, drift_of
-from optax_rms._minimize.neighbourhood import Neighbourhood, reach
+from optax_rms._minimize.check.model import Model, drift_of
+from optax_rms._minimize.check.neighbourhood import Neighbourhood, unit_distance
+from optax_rms._minimize.loss.control import for_loop, select, when, while_loop
 
 _MOST_PRODUCTS = 2000  # for each solve
 DIRECTIONS = 6  # one from each of three solves, and three among the weights with no curvature
@@ -19,7 +19,7 @@ class Search(NamedTuple):
     x: Array
     residual: Array
     direction: Array
-    curvature: Array  # along that, for its length
+    curvature: Array  # the Rayleigh quotient of the last direction that was tried
     products: Array
 
     def is_solved(self, eps: float) -> Array:
@@ -61,11 +61,16 @@ def solve(times: Callable[[Array], Array], target: Array, share: float, eps: flo
 
 def flat_part(times: Callable[[Array], Array], vector: Array, eps: float) -> Search:
     """What is left of a vector once its curved part is gone. Its largest entry must be about 1."""
-    # A part along any one eigenvector is about 1/√n of a random vector, and must not go unnoticed.
+    # About 1/n of a random vector's square lies along any one eigenvector. A remainder counts as
+    # nothing only when it is far below that, so that a single flat direction is still found.
     nothing = 1e-6 / vector.size * (vector @ vector)
 
     def refine(old: Search, _: Array) -> Search:
-        """Going further in one pass would chase the rounding errors of its first product."""
+        """One pass of conjugate gradients on H·x = 0, from the x that the last pass left.
+
+        Each pass stops early and the next takes a fresh residual, as in iterative refinement. A
+        longer pass would only fit the rounding errors of its first residual.
+        """
 
         def search(old: Search) -> Search:
             residual = -times(old.x)
@@ -75,51 +80,64 @@ def flat_part(times: Callable[[Array], Array], vector: Array, eps: float) -> Sea
 
         return when(old.x.any() & (old.curvature >= -10 * eps), search, old)
 
-    return fold(refine, _started(vector, vector), np.arange(4))
+    return for_loop(refine, _started(vector, vector), np.arange(4))
 
 
-def preconditioned(times: Callable[[Array], Array], roots: Array) -> Callable[[Array], Array]:
+def preconditioned(
+    times: Callable[[Array], Array], diagonal_root: Array
+) -> Callable[[Array], Array]:
     """The product with a Hessian that is scaled to a diagonal of about 1."""
-    preconditioner = inverse(roots)
+    preconditioner = inverse(diagonal_root)
     return lambda vector: preconditioner * times(preconditioner * vector)
 
 
-def by_conjugate_gradients(near: Neighbourhood, is_exact: Array, margin: Array) -> Model:
+def by_conjugate_gradients(neighbourhood: Neighbourhood, is_exact: Array, margin: Array) -> Model:
     """Newton's step, then the flat parts of a random vector and of the way from the start."""
-    xp, eps, random = near.xp, near.eps, near.random(13, near.scale.size)
+    xp, eps, random = (
+        neighbourhood.xp,
+        neighbourhood.eps,
+        neighbourhood.random(13, neighbourhood.scale.size),
+    )
 
     def balance(preconditioner: Array, index: Array) -> Array:
         """A step toward giving each row of the scaled Hessian a length of 1."""
         rows = preconditioner * random[1:].reshape(4, 3, -1)[index]
-        sizes = abs(near.products(is_exact, rows)).mean(0)
+        sizes = abs(neighbourhood.products(is_exact, rows)).mean(0)
         return xp.sqrt(preconditioner) * inverse(xp.sqrt(sizes))
 
-    preconditioner = fold(balance, near.is_free.astype(random.dtype), np.arange(4))
-    roots, is_idle = inverse(preconditioner), near.is_free & (preconditioner == 0)
-    times = preconditioned(lambda vector: near.products(is_exact, vector[None])[0], roots)
+    preconditioner = for_loop(balance, neighbourhood.is_free.astype(random.dtype), np.arange(4))
+    diagonal_root, is_idle = inverse(preconditioner), neighbourhood.is_free & (preconditioner == 0)
+    times = preconditioned(
+        lambda vector: neighbourhood.products(is_exact, vector[None])[0], diagonal_root
+    )
 
     def row_of(end: Search) -> Array:
         return preconditioner * xp.where(end.curvature < -10 * eps, end.direction, end.x)
 
-    target = preconditioner * near.gradient
-    newton = solve(times, reach(target) * target, 1e-3 / target.size**0.5, eps)
-    # Weights with no curvature at all are walked downhill, at random, and the way that they came.
-    vectors = xp.stack([near.gradient, random[0], drift_of(near)])
+    target = preconditioner * neighbourhood.gradient
+    newton = solve(times, unit_distance(target) * target, 1e-3 / target.size**0.5, eps)
+    # Conjugate gradients cannot see the weights that have no curvature at all. The ladder gets
+    # three directions among those: the gradient, a random one, and the way from the start.
+    vectors = xp.stack([neighbourhood.gradient, random[0], drift_of(neighbourhood)])
     rows = xp.concatenate([row_of(newton)[None], is_idle * vectors, 0 * vectors[1:]])
 
     def add_flat_part(found: tuple[Array, Array], is_drift: Array) -> tuple[Array, Array]:
-        vector = xp.where(is_drift, roots * vectors[2], random[0] * (roots > 0))
-        end = flat_part(times, reach(vector) * vector, eps)
+        vector = xp.where(is_drift, diagonal_root * vectors[2], random[0] * (diagonal_root > 0))
+        end = flat_part(times, unit_distance(vector) * vector, eps)
         rows = xp.concatenate([found[0][:4], found[0][5:], row_of(end)[None]])
         return rows, found[1] & (end.products < _MOST_PRODUCTS)
 
-    # The other solves cost as much again, and matter only if Newton's step would gain nothing.
+    # The search for flat directions costs as much as Newton's step did. If that step would still
+    # gain, the point is no minimum anyway, and the search is skipped.
     rows, is_solved = when(
-        (newton.products < _MOST_PRODUCTS) & (target @ newton.x / reach(target) / 2 <= margin),
-        lambda found: fold(add_flat_part, (found[0], xp.asarray(True)), np.array([False, True])),
+        (newton.products < _MOST_PRODUCTS)
+        & (target @ newton.x / unit_distance(target) / 2 <= margin),
+        lambda found: for_loop(
+            add_flat_part, (found[0], xp.asarray(True)), np.array([False, True])
+        ),
         (rows, xp.asarray(False)),
     )
-    rows = reach(rows)[:, None] * rows
-    curvatures = (rows * near.products(is_exact, rows)).sum(1)
-    is_finite = xp.isfinite(curvatures).all() & xp.isfinite(roots).all()
-    return Model(rows, curvatures, roots, xp.zeros_like(curvatures), is_solved & is_finite)
+    rows = unit_distance(rows)[:, None] * rows
+    curvatures = (rows * neighbourhood.products(is_exact, rows)).sum(1)
+    is_finite = xp.isfinite(curvatures).all() & xp.isfinite(diagonal_root).all()
+    return Model(rows, curvatures, diagonal_root, xp.zeros_like(curvatures), is_solved & is_finite)

@@ -1,7 +1,6 @@
 """One round of a fit: the rule runs until its steps have stopped mattering."""
 
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,34 +10,43 @@ from jax import Array, lax
 
 from optax_rms._base.types import Tree
 from optax_rms._base.vectors import flatten, namespace
-from optax_rms._minimize.control import is_traced, on_host, while_loop
-from optax_rms._minimize.loss import Loss
-from optax_rms._minimize.problem import Point, Problem, Task
-from optax_rms._minimize.rules import NEVER, SearchRule
+from optax_rms._minimize.loss.control import is_traced, on_host, while_loop
+from optax_rms._minimize.loss.function import Loss
+from optax_rms._minimize.loss.problem import Point, Problem
+from optax_rms._minimize.search.progress import Progress
+from optax_rms._minimize.search.rules import NEVER, SearchRule
 from optax_rms._state.api import step_sizes
 
-_IDLE_STEPS = 30  # with no gain, and one more for each eight of the whole fit, end a round
-_MOMENT = 0.25  # seconds for which a plain call stays in compiled code, out of Ctrl-C's reach
-
-
-class Progress(NamedTuple):
-    """After `every` so many steps, `report` gets whether it is due, the steps and the best."""
-
-    every: int
-    report: Callable[[Array, Array, Point], None]
+# A round ends after this many steps with no gain, plus an eighth of all the fit's steps so far.
+_IDLE_STEPS = 30
+_MOMENT = 0.25  # the seconds for which a plain call stays in compiled code, where Ctrl-C must wait
 
 
 class Round(NamedTuple):
+    """Where a round stands.
+
+    Attributes:
+      steps: Those of the whole fit.
+      best: The best point of the whole fit.
+      last: The latest point that the rule did not retreat from.
+      first_step: The value of `steps` when this round began.
+      last_gain: Its value when the loss last fell by more than the tolerance.
+      quiet_steps: How many steps in a row have been too small to matter.
+      ceiling: The loss above which the rule retreats.
+      resolution: The least update that counts for a weight that is on its way to 0. Such a weight
+        would otherwise never be still, since its rounding errors shrink with it.
+    """
+
     weights: Array
     state: Tree
-    steps: Array  # of the whole fit
-    best: Point  # of the whole fit
-    last: Point  # the latest that the rule did not retreat from
+    steps: Array
+    best: Point
+    last: Point
     first_step: Array
-    last_gain: Array  # the step at which the loss last fell
+    last_gain: Array
     quiet_steps: Array
-    ceiling: Array  # the loss above which the rule retreats
-    resolution: Array  # of a weight that is on its way to 0
+    ceiling: Array
+    resolution: Array
     goes_on: Array
 
 
@@ -52,18 +60,18 @@ def begun(loss: Loss, weights: Array, state: Tree, steps: Array, best: Point) ->
 
 
 def restarted(
-    loss: Loss, rule: SearchRule, task: Task, end: Round, weights: Array, sizes: Array
+    problem: Problem, rule: SearchRule, end: Round, weights: Array, sizes: Array
 ) -> Round:
     """The next round, from as near to `weights` as one step may go."""
-    like = loss.program.params
+    loss, like = problem.loss, problem.loss.program.params
     most = rule.limit("max_step_size", like)
     weights = jnp.clip(weights, end.best.weights - most, end.best.weights + most)
-    return begun(loss, weights, rule.state_for(task, like, weights, sizes), end.steps, end.best)
+    return begun(loss, weights, rule.state_for(problem, like, weights, sizes), end.steps, end.best)
 
 
 def descend(problem: Problem, rule: SearchRule, first: Round, progress: Progress | None) -> Round:
     """Runs a round in stretches, between which Python can report, or take Ctrl-C."""
-    loss, data, task = problem
+    loss = problem.loss
     run = loss.compiled(_stretch)
 
     def stretch(old: Round) -> Round:
@@ -72,36 +80,39 @@ def descend(problem: Problem, rule: SearchRule, first: Round, progress: Progress
         if progress is not None:
             left = progress.every - on_host(old.steps) % progress.every
             count = namespace(left).minimum(count, left)
-        new = run(data, task, rule, old, np.int32(count) if is_plain else count)
+        new = run(problem, rule, old, np.int32(count) if is_plain else count)
         if is_plain:
             pace = (int(new.steps) - int(old.steps)) / (time.perf_counter() - began)
             loss.steps_at_once = max(1, int(_MOMENT * pace))
-        if progress is not None:  # under vmap, a fit that has ended is run again and ignored
+        if progress is not None:  # under vmap, a fit that has ended still runs, but must not report
             was_running, steps = on_host((old.goes_on, new.steps))
-            progress.report(was_running & (steps % progress.every == 0), steps, new.best)
+            progress.report(loss, was_running & (steps % progress.every == 0), steps, new.best)
         return new
 
     return while_loop(lambda now: now.goes_on, stretch, first)
 
 
-def _stretch(
-    loss: Loss, data: list[Array], task: Task, rule: SearchRule, first: Round, count: Array
-) -> Round:
-    problem, eps = Problem(loss, data, task), loss.eps
+def _stretch(problem: Problem, rule: SearchRule, first: Round, count: Array) -> Round:
+    """Up to `count` more steps of a round."""
+    loss, eps = problem.loss, problem.loss.eps
 
     def step(now: Round) -> Round:
         point, steps = problem.evaluate(now.weights), now.steps + 1
         value, size, age = point.value, jnp.abs(point.value), steps - now.first_step
-        # A first step can leave a narrow well altogether, so no round may rise above its start.
+        # A step can jump right out of a narrow well and onto a plateau, from which no gradient
+        # leads back. So the rule retreats from any loss above that at the round's start.
         is_good = point.is_finite & (value <= now.ceiling)
-        updates, state = rule.step(task.box, loss.program.params, point, now.state, is_good)
+        updates, state = rule.step(problem.box, loss.program.params, point, now.state, is_good)
         is_better = (point.is_finite | (value == -jnp.inf)) & (value <= now.best.value)
         best = optax.tree.where(is_better | (now.steps == 0), point, now.best)
         is_tiny = jnp.abs(updates) <= 2 * eps * jnp.abs(now.weights) + now.resolution
-        # Going a little past the tolerance costs less than a check that fails.
-        is_slight = jnp.abs((point.gradient * updates).sum()) <= task.tolerance * size / 32
+        # The gradient times the update is about what the step gains. The round goes on until that
+        # is well under the tolerance, because a few more steps cost less than a check that fails.
+        is_slight = jnp.abs((point.gradient * updates).sum()) <= problem.tolerance * size / 32
         quiet_steps = jnp.where(is_good & (is_tiny.all() | is_slight), now.quiet_steps + 1, 0)
-        last_gain = jnp.where(value < now.best.value - task.tolerance * size, steps, now.last_gain)
+        last_gain = jnp.where(
+            value < now.best.value - problem.tolerance * size, steps, now.last_gain
+        )
         is_over = (
             (quiet_steps >= rule.patience)
             | (steps - last_gain > _IDLE_STEPS + steps // 8)
@@ -117,19 +128,19 @@ def _stretch(
             last_gain=last_gain,
             quiet_steps=quiet_steps,
             ceiling=jnp.where(age == 1, value + eps**0.5 * size, now.ceiling),
-            goes_on=~is_over & (steps < task.max_steps) & is_sound(task, best),
+            goes_on=~is_over & (steps < problem.max_steps) & is_sound(problem, best),
         )
 
     return lax.while_loop(lambda now: now.goes_on & (now.steps - first.steps < count), step, first)
 
 
-def is_sound(task: Task, point: Point) -> Array:
-    return point.is_finite & ~has_run_off(task, point)
+def is_sound(problem: Problem, point: Point) -> Array:
+    return point.is_finite & ~has_run_off(problem, point)
 
 
-def has_run_off(task: Task, point: Point) -> Array:
+def has_run_off(problem: Problem, point: Point) -> Array:
     """Whether the loss is minus infinity, or a weight is on its way to overflow."""
     xp, largest = namespace(point.weights), float(np.finfo(point.weights.dtype).max)
-    is_huge = abs(point.weights) > xp.maximum(largest**0.75, 1e3 * task.typical)
-    is_unbounded = xp.where(point.weights > 0, task.box.high, -task.box.low) > largest / 2
+    is_huge = abs(point.weights) > xp.maximum(largest**0.75, 1e3 * problem.typical)
+    is_unbounded = xp.where(point.weights > 0, problem.box.high, -problem.box.low) > largest / 2
     return (point.value == -np.inf) | (is_huge & is_unbounded).any()

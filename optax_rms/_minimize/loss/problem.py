@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from optax_rms._base.vectors import namespace
-from optax_rms._minimize.control import for_each
-from optax_rms._minimize.loss import Loss
+from optax_rms._minimize.loss.control import map_rows, on_host
+from optax_rms._minimize.loss.function import Loss
 
 
 class Point(NamedTuple):
@@ -35,17 +35,21 @@ class Box(NamedTuple):
         return xp.minimum(xp.maximum(weights, self.low), self.high)
 
     def just_inside(self, typical: Array, eps: float) -> "Box":
-        """Drawn in by a rounding error. x·log(x) and √x have a value at 0, but no gradient."""
+        """The bounds, moved inward by a rounding error.
+
+        A loss such as x·log(x) or √x has a value on its bound of 0, but no finite gradient there.
+        """
         gap = eps**2 * jnp.minimum(typical, self.high - self.low)
         low = self.low + (gap + eps * jnp.abs(self.low))
         high = self.high - (gap + eps * jnp.abs(self.high))
         return Box(jnp.where(low < high, low, self.low), jnp.where(low < high, high, self.high))
 
 
-class Task(NamedTuple):
-    """What may change between the fits of one loss, besides its data.
+class Problem(NamedTuple):
+    """A fit's loss and data, and its settings for the weights as one vector.
 
     Attributes:
+      data: The arrays that the loss reads.
       start: The first weights.
       typical: |start|, or 1 where that is 0. A weight's scale is |w| plus this.
       bounds: The true bounds, which are the largest floats where there are none.
@@ -53,6 +57,8 @@ class Task(NamedTuple):
       tolerance: The share of the loss that is too little to go on for.
     """
 
+    loss: Loss
+    data: list[Array]
     start: Array
     typical: Array
     bounds: Box
@@ -60,29 +66,27 @@ class Task(NamedTuple):
     tolerance: Array
     max_steps: Array
 
-
-class Problem(NamedTuple):
-    loss: Loss
-    data: list[Array]
-    task: Task
+    def for_the_check(self) -> "Problem":
+        """The same with its settings in NumPy, unless it is traced. The data stay on the device."""
+        return on_host(self._replace(data=[]))._replace(data=self.data)
 
     def evaluate(self, weights: Array) -> Point:
         """The loss at weights that are known to be finite and within the bounds."""
         return self._point(weights, self.loss.evaluate(self.data, weights))
 
     def evaluate_each(self, rows: Array, is_wanted: Array) -> Point:
-        """The loss at each row that is wanted and finite, within the bounds, and else NaN."""
+        """The loss at each row, clipped to the bounds. It is NaN if unwanted or not finite."""
         xp, size = namespace(rows), rows.shape[-1]
         is_wanted &= xp.isfinite(rows).all(-1)
-        # Under vmap, even a row that is not wanted is evaluated.
-        rows = self.task.box.clip(xp.where(is_wanted[..., None], rows, self.task.start))
+        # Under vmap even an unwanted row is evaluated, so it must be safe to call the loss there.
+        rows = self.box.clip(xp.where(is_wanted[..., None], rows, self.start))
         evaluate = partial(self.loss.evaluate, self.data)
-        found = for_each(evaluate, rows.reshape(-1, size), is_wanted.reshape(-1), 1 + size)
+        found = map_rows(evaluate, rows.reshape(-1, size), is_wanted.reshape(-1), 1 + size)
         point = self._point(rows, found.reshape(*is_wanted.shape, 1 + size))
         return point._replace(value=xp.where(is_wanted, point.value, xp.nan))
 
     def _point(self, weights: Array, found: Array) -> Point:
-        xp, (low, high) = namespace(weights), self.task.box
+        xp, (low, high) = namespace(weights), self.box
         found = xp.asarray(found)
         # Equal bounds fix a weight, whatever its gradient is.
         return Point(weights, found[..., 0], xp.where(low < high, found[..., 1:], 0))

@@ -14,7 +14,7 @@ from jax import Array
 
 from optax_rms._base.types import Transformation, Tree
 from optax_rms._base.vectors import common_dtype, flatten, unflatten
-from optax_rms._minimize.problem import Box, Point, Task
+from optax_rms._minimize.loss.problem import Box, Point, Problem
 from optax_rms._optimizers.factors.tree import BLOCK_SIZE, Blocking
 from optax_rms._optimizers.kronecker_rprop import transform as kronecker_rprop
 from optax_rms._optimizers.kronecker_rprop.state import KroneckerRpropState
@@ -79,9 +79,9 @@ class SearchRule:
         updates, state = self.within(box, like).update(gradient, state, weights, value=value)
         return flatten(updates, value.dtype), state
 
-    def state_for(self, task: Task, like: Tree, weights: Array, steps: Array) -> Tree:
+    def state_for(self, problem: Problem, like: Tree, weights: Array, steps: Array) -> Tree:
         """A new state with these step sizes."""
-        state = self.within(task.box, like).init(self.own_form(weights, like))
+        state = self.within(problem.box, like).init(self.own_form(weights, like))
         return write_state(state, step_size=self.own_form(steps, like))
 
     def resumed(self, fresh: Tree, old: Tree, least: Array, like: Tree) -> Tree:
@@ -136,16 +136,16 @@ class MatrixRprop(SearchRule):
             return fresh
         return fresh._replace(step_matrix=old.step_matrix.astype(fresh.step_matrix.dtype))
 
-    def state_for(self, task: Task, like: Tree, weights: Array, steps: Array) -> Tree:
+    def state_for(self, problem: Problem, like: Tree, weights: Array, steps: Array) -> Tree:
         """`steps` may also be a matrix, with a step in each row."""
-        state: Tree = self.within(task.box, like).init(weights)
+        state: Tree = self.within(problem.box, like).init(weights)
         if steps.ndim == 1:
             return state._replace(step_matrix=jnp.diag(steps))
         # A weight that a bound holds has no part in any of the steps, and leaves one row empty. It
         # must be able to move again, so that row becomes a small step along its own axis.
         is_empty, is_left = ~steps.any(1), ~steps.any(0)
         is_own = is_empty[:, None] & is_left & (is_empty.cumsum()[:, None] == is_left.cumsum())
-        sizes = jnp.finfo(steps.dtype).eps ** 0.5 * (jnp.abs(weights) + task.typical)
+        sizes = jnp.finfo(steps.dtype).eps ** 0.5 * (jnp.abs(weights) + problem.typical)
         return state._replace(step_matrix=jnp.where(is_own, sizes, steps).T)
 
 

@@ -36,7 +36,11 @@ def while_loop(goes_on: Callable[[C], Any], step: Callable[[C], C], carry: C) ->
 
 
 def when(flag: Array, change: Callable[[C], C], value: C) -> C:
-    """`change(value)` if `flag` holds. Unlike a `cond` under `vmap`, it runs only if some does."""
+    """`change(value)` if `flag` holds, and otherwise `value`.
+
+    Under `vmap`, a plain `cond` would always run `change`. This runs it only if the flag holds for
+    some fit of the batch, and then keeps the result for just those fits.
+    """
     if not is_traced(flag):
         return change(value) if flag else value
     return lax.cond(_for_any(flag), lambda: select(flag, change(value), value), lambda: value)
@@ -50,8 +54,11 @@ def _for_any(flag: Array) -> Array:
 _for_any.def_vmap(lambda _size, _is_batched, flags: (_for_any(flags.any()), False))
 
 
-def fold(step: Callable[[C, Any], C], carry: C, items: np.ndarray) -> C:
-    """A step for each item. Under `vmap` all the fits share the item, so it can pick a branch."""
+def for_loop(step: Callable[[C, Any], C], carry: C, items: np.ndarray) -> C:
+    """A step for each item, with only one copy of `step` in a traced program.
+
+    Under `vmap` all the fits have the same item, so a `cond` on it still runs only one branch.
+    """
     if is_traced(carry):
         return lax.scan(lambda carry, item: (step(carry, item), None), carry, items)[0]
     for item in items:
@@ -71,7 +78,7 @@ def select(flag: Array, if_true: C, if_false: C) -> C:
     return if_true if flag else if_false
 
 
-def for_each(
+def map_rows(
     function: Callable[[Array], Array], rows: Array, is_wanted: Array, width: int
 ) -> Array:
     """`function` of each row that is wanted, and zeros for the rest.
@@ -82,7 +89,7 @@ def for_each(
         zeros = jnp.zeros(width, rows.dtype)
         return lax.map(lambda x: lax.cond(x[0], function, lambda _: zeros, x[1]), (is_wanted, rows))
     found: Any = np.zeros((len(rows), width), rows.dtype)
-    # All are dispatched before any is awaited.
+    # Every call is started before any result is read, so the device never waits for Python.
     for index, row in [(at, function(rows[at])) for at in np.flatnonzero(is_wanted)]:
         found[index] = row
     return found

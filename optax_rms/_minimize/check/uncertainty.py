@@ -10,7 +10,7 @@ from optax_rms._base.numerics import nan_where, one_with_no_slope
 from optax_rms._base.types import Scalar, Tree
 from optax_rms._base.vectors import flatten, length, unflatten
 from optax_rms._engine.leaf import compiled
-from optax_rms._minimize.status import Mark, Status
+from optax_rms._minimize.check.status import Mark, Status
 
 
 class Scale(NamedTuple):

@@ -10,25 +10,29 @@ from jax import Array
 
 from optax_rms._base.vectors import common_dtype, unflatten
 from optax_rms._engine.leaf import compiled
-from optax_rms._minimize.program import Program, can_run
+from optax_rms._minimize.loss.program import Program, can_run
 
 
+@jax.tree_util.register_static
 class Loss:
     """`loss(data, weights)`. Its derivatives are each compiled once, when they are first needed.
 
     Attributes:
+      compiled: Jits a function. What is compiled belongs to this loss, and is freed with it.
       eps: The relative precision of the weights and the loss.
       evaluate: From the data and the weights to the value and then the gradient, in one vector.
       hessian_times: From the data, the weights and a vector to the Hessian's product with it.
-      steps_at_once: How many steps of a rule take a moment, as far as is known.
+      steps_at_once: How many steps a plain call takes before it returns to Python. It is set from
+        the pace of the latest ones.
     """
 
     def __init__(self, program: Program) -> None:
         self.program, self.dtype = program, common_dtype(program.params)
         leaves = jax.tree.leaves((program.outputs[0], program.params))
         self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
-        self.compiled: Callable[..., Any] = cache(lambda f: compiled()(partial(f, self)))
-        self.evaluate, self.hessian_times = map(self.compiled, (_evaluate, _hessian_times))
+        self.compiled: Callable[..., Any] = cache(lambda f: compiled()(f))
+        self.evaluate = compiled()(partial(_evaluate, self))
+        self.hessian_times = compiled()(partial(_hessian_times, self))
         self.steps_at_once = 4
         size = sum(leaf.size for leaf in leaves[1:])
         self._example = program.data, jax.ShapeDtypeStruct((size,), self.dtype)
@@ -52,7 +56,7 @@ class Loss:
     @cached_property
     def second_derivative(self) -> Callable[[list[Array], Array, Array], Array] | None:
         """The second derivative along a vector in forward mode alone, if JAX can take it."""
-        function = self.compiled(_second_derivative)
+        function = compiled()(partial(_second_derivative, self))
         return function if can_run(function, *self._example, self._example[1]) else None
 
 

@@ -14,9 +14,10 @@ from jax import Array
 from jax.extend import core
 
 from optax_rms._base.types import Tree
-from optax_rms._minimize.control import is_traced
+from optax_rms._minimize.loss.control import is_traced
 
-# A custom derivative's rule. It runs only when it is differentiated, so it shows in no program.
+# The settings in which JAX keeps a custom derivative, as a Python function. Such a function runs
+# only when the loss is differentiated, so a change to it shows only in the derivative's program.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 _REVERSE_ONLY = "the forward derivative of a custom_vjp"  # JAX traces one, but cannot run it
 _NO_DERIVATIVE = ValueError, TypeError, RuntimeError  # from a callback, a loop or Equinox
@@ -61,7 +62,10 @@ class Program:
         return isinstance(other, Program) and self._key == other._key
 
     def _derivatives(self, may_change: list[bool]) -> Hashable:
-        """The gradient and its own derivative, in the parameters and in any traced data."""
+        """A key for the programs of the gradient and of the Hessian's product with a vector.
+
+        The gradient is also taken in any traced data, since the fit may be differentiated in those.
+        """
 
         def gradient(params: Tree, data: list[Array]) -> Tree:
             def loss(params: Tree, changing: list[Array]) -> Array:
@@ -100,7 +104,7 @@ def chosen_precision() -> str | None:
 
 
 def snapshot(array: Any) -> Any:
-    """JAX may read a NumPy array in place, after the call has returned and it has been refilled."""
+    """A copy of a NumPy array. JAX may read one in place later, when its owner has changed it."""
     is_on_host = hasattr(array, "__array__") and not isinstance(array, Array) and np.ndim(array)
     return np.array(array) if is_on_host else array
 
@@ -154,7 +158,8 @@ def _equations(program: Any, rules: list[str]) -> Hashable:
             inner.append(_REVERSE_ONLY)
         key = tuple((name, _key(x, inner)) for name, x in eqn.params.items() if name not in _RULES)
         if inner and eqn.primitive is core.primitives.jit_p and _REVERSE_ONLY not in inner:
-            return key, eqn.params["jaxpr"]  # JAX keeps one derivative for each jitted function
+            # JAX traces a jitted function's derivative only once, so the function identifies it.
+            return key, eqn.params["jaxpr"]
         rules.extend(inner)
         return key
 

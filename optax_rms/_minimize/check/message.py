@@ -8,7 +8,7 @@ from jax.tree_util import keystr
 
 from optax_rms._base.trees import size_of, some
 from optax_rms._base.types import Tree
-from optax_rms._minimize.status import STATUSES, Mark, Status
+from optax_rms._minimize.check.status import STATUSES, Mark, Status
 from optax_rms._optimizers.matrix_rprop.transform import MOST_PARAMETERS
 
 _MESSAGES = {
@@ -58,10 +58,10 @@ def message_for(status: Status, is_float64: bool) -> str:
         text += f" Its curvature does not determine {marked(Mark.UNDETERMINED)}."
     if is_undetermined or name == "stalled where flat":
         text += " Rounding can cause this where data are far from 0, as dates are, so center them."
-    if status.inverse_root is None:
+    if not status.has_whole_hessian:
         if is_rough and size_of(status.marks) <= MOST_PARAMETERS:
             text += ' Without the whole Hessian the check is coarse, so try variant="matrix".'
-    elif name == "converged" and np.isnan(status.inverse_root).any():
+    elif name == "converged" and np.isnan(np.asarray(status.inverse_root)).any():
         text += " Its curvature could not be measured to 1%, so errors and derivatives are NaN."
         is_rough = True
     if is_rough and not is_float64:

@@ -70,6 +70,10 @@ class Status:
         return ~(self == other)
 
     @property
+    def has_whole_hessian(self) -> bool:
+        return self.inverse_root is not None
+
+    @property
     def is_known(self) -> bool:
         """Whether it holds values, and not tracers or shapes."""
         is_array = isinstance(self.code, Array | np.ndarray | np.generic)

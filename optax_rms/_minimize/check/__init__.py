@@ -1,0 +1,1 @@
+"""Judges whether a point is a minimum, and says what it found."""
