@@ -23,10 +23,10 @@ test: $(VENV)/has-examples $(VENV)/has-test
 	$(BIN)/$(PYTEST) -m "not slow"
 
 test-versioned: $(VENV)/has-examples $(VENV)/has-test
-	$(BIN)/$(PYTEST) -m versioned
+	$(BIN)/$(PYTEST) -m "versioned and not slow"
 
 test-oldest: $(VENV)-oldest/ready
-	$(VENV)-oldest/bin/$(PYTEST) -m versioned
+	$(VENV)-oldest/bin/$(PYTEST) -m "versioned and not slow"
 
 test-experiments: $(VENV)/has-examples $(VENV)/has-test
 	$(BIN)/$(PYTEST) tests/experiments

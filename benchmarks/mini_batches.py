@@ -23,6 +23,7 @@ from benchmarks.helpers.training import least_seconds, start_of, trainer
 from examples.helpers.soap import soap
 
 OURS, OUR_RATES, WARM_UP = "Kronecker RMSprop", (1e-3, 3e-3), 0.03
+ROUGH = "momentum=0.8, damping=0.03"  # what the manual advises for ReLU and for language
 # The grid for a rate, for a momentum, and for the decay of SOAP's and Adam's squares.
 GRIDS = [3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1], [0.8, 0.9, 0.95, 0.99], [0.95, 0.99, 0.999]
 # Each peer, and the settings from which its tuning starts.
@@ -35,6 +36,8 @@ PEERS = {
 
 
 def factory(rule):
+    if rule == ROUGH:
+        return partial(optax_rms.kronecker_rmsprop, momentum=0.8, damping=0.03)
     return optax_rms.kronecker_rmsprop if rule == OURS else PEERS[rule][0]
 
 
@@ -51,7 +54,7 @@ class Errors:
             problem = MINI_BATCHES[title]
             params, _ = _trainer(title, rule, steps)(*start_of(problem, seed, steps), *settings)
             self._known[key] = float(np.nan_to_num(problem.error(params), nan=np.inf))
-            if self._file and rule != OURS:
+            if self._file and rule in PEERS:
                 with self._file.open("a") as file:
                     print(json.dumps([key, self._known[key]]), file=file)
         return self._known[key]
@@ -86,8 +89,8 @@ def peer_error(errors, title, rule, steps, seeds):
     return errors.median(title, rule, steps, settings, seeds), settings
 
 
-def our_error(errors, title, steps, seeds):
-    return min((errors.median(title, OURS, steps, (rate,), seeds), rate) for rate in OUR_RATES)
+def our_error(errors, title, rule, steps, seeds):
+    return min((errors.median(title, rule, steps, (rate,), seeds), rate) for rate in OUR_RATES)
 
 
 def race(errors, titles, options):
@@ -98,7 +101,7 @@ def race(errors, titles, options):
     for title in titles:
         steps = MINI_BATCHES[title].steps
         found = [peer_error(errors, title, rule, steps, options.seeds) for rule in PEERS]
-        found += [our_error(errors, title, steps // n, options.seeds) for n in options.shares]
+        found += [our_error(errors, title, OURS, steps // n, options.seeds) for n in options.shares]
         cells = " | ".join(f"{error:.3g}, {settings}" for error, settings in found)
         print(f"| {title}, {steps:,} | {cells} |", flush=True)
         jax.clear_caches()
@@ -113,6 +116,15 @@ def rates(errors, titles, options):
         print(f"| {title} | {' | '.join(f'{error:.2g}' for error in worst)} |", flush=True)
 
 
+def equal_steps(errors, titles, options):
+    print("A cell has our error in as many steps as the peers took, and its rate.\n")
+    print(f"| Problem | Defaults | {ROUGH} |\n|---|--:|--:|")
+    for title in titles:
+        steps = MINI_BATCHES[title].steps
+        found = (our_error(errors, title, rule, steps, options.seeds) for rule in (OURS, ROUGH))
+        print(f"| {title} | {' | '.join(f'{error:.3g}, {rate}' for error, rate in found)} |")
+
+
 def times(_, titles, options, steps=200):
     print("| Problem | Our whole step, ms | ÷ SOAP's | ÷ Adam's |\n|---|--:|--:|--:|")
     for title in titles:
@@ -125,7 +137,7 @@ def times(_, titles, options, steps=200):
         print(f"| {title} | {1e3 * ours / steps:.2f} | {cells} |", flush=True)
 
 
-TABLES = {"errors": race, "rates": rates, "times": times}
+TABLES = {"errors": race, "equal": equal_steps, "rates": rates, "times": times}
 
 
 def main():

@@ -1,7 +1,5 @@
 import gc
 import os
-import random
-from collections import defaultdict
 
 import jax
 import pytest
@@ -24,16 +22,18 @@ gc.set_threshold(50_000)  # tracing makes many objects, and the default spends a
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
-    """Each test draws its quick cases by its name, so that tests on one table differ in them."""
-    cases = defaultdict(list)
+def pytest_collection_modifyitems(config, items):
+    """In a test that is marked `quick`, every case that the mark does not name is slow."""
+    named, found = set(), set()
     for item in items:
-        if (quick := item.get_closest_marker("quick")) and not item.get_closest_marker("slow"):
-            cases[item.nodeid.partition("[")[0], *quick.args].append(item)
-    for (name, count), group in cases.items():
-        random.Random(name).shuffle(group)
-        for item in group[count:]:
-            item.add_marker("slow")
+        if quick := item.get_closest_marker("quick"):
+            test = item.nodeid.partition("[")[0]
+            named |= {f"{test}[{case}]" for case in quick.args}
+            found.add(item.nodeid)
+            if item.callspec.id not in quick.args:
+                item.add_marker("slow")
+    if named - found and not any("[" in argument for argument in config.args):
+        raise pytest.UsageError(f"These quick cases do not exist: {sorted(named - found)}")
 
 
 @pytest.fixture

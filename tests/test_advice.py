@@ -107,7 +107,13 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize(("words", "bad", "good", "expected"), SETTINGS)
-@quick(5)
+@quick(
+    "wrap the factory in optax.inject_hyperparams-<lambda>-<lambda>-<lambda>",
+    "schedule rprop's max_step_size through optax.inject_hyperparams-<lambda>-<lambda>-<lambda>",
+    "Swap them-<lambda>-<lambda>-<lambda>",
+    'storage="full"-<lambda>-<lambda>-<lambda>',
+    "call legacy_keras_rmsprop-<lambda>-<lambda>-<lambda>",
+)
 def test_a_setting(words, bad, good, expected):
     with refused(words):
         bad()

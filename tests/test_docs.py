@@ -17,8 +17,6 @@ from support import assert_close, noise, quick, scan, slow, steps, versioned
 
 import optax_rms
 
-pytestmark = versioned
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = {
@@ -62,6 +60,7 @@ def run_docstring(name):
 
 
 @pages(with_peers=False)
+@versioned
 def test_page(page):
     run_page(page)
 
@@ -73,6 +72,7 @@ def test_the_api_page_describes_and_shows(name):
     assert re.search(rf"^::: optax_rms[.\w]*\.{name}$", page, re.M)
 
 
+@versioned
 def test_the_contributors_rule_is_short_and_runs():
     assert len(code_in(ROOT / "CONTRIBUTING.md").splitlines()) < 30
     tx = run_page(ROOT / "CONTRIBUTING.md")["adagrad"](0.5)
@@ -90,7 +90,8 @@ def test_the_readme_s_loop_finds_the_minimum():
 
 
 @docstrings(with_peers=False)
-@quick(12)
+@quick("matrix_rprop", "read_state", "rprop", "smorms3", "sb3_rmsprop", "torch_rprop")
+@versioned
 def test_docstring_example(name):
     run_docstring(name)
 
@@ -106,6 +107,7 @@ def recipes():
     return run_page(ROOT / "docs/recipes.md")
 
 
+@versioned
 def test_an_equinox_layer_grows(recipes):
     tx, key = optax_rms.rmsprop(0.1), jax.random.key(0)
     narrow, wide = eqx.nn.Linear(2, 3, key=key), eqx.nn.Linear(2, 5, key=key)

@@ -101,7 +101,14 @@ def test_a_rate_that_would_change_a_leaf_s_shape(make):
 
 @each(RULES)
 @pytest.mark.parametrize("compile_", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@quick(8)
+@quick(
+    "eager-rprop-",
+    "eager-irprop-",
+    "eager-rprop-16bit",
+    "eager-rprop-bounded",
+    "jit-rmsprop-centered-momentum",
+    "jit-rprop+",
+)
 def test_hyperparameters_rounded_to_bfloat16(make, compile_):
     params = jnp.ones(2, jnp.bfloat16)
     with pytest.raises(ValueError, match=r"hyperparam_dtype=jnp\.float32"):

@@ -58,7 +58,14 @@ def test_gradients_that_do_not_fit(make):
 @pytest.mark.parametrize(
     "spoil", [lambda x: x.astype(jnp.bfloat16), lambda x: x[None]], ids=["dtype", "shape"]
 )
-@quick(16)
+@quick(
+    "dtype-rmsprop-outside",
+    "dtype-irprop-",
+    "dtype-irprop+",
+    "dtype-smorms3",
+    "dtype-matrix",
+    "shape-rmsprop-outside",
+)
 def test_any_spoilt_leaf_of_the_state_is_named(make, spoil):
     tx = make(0.1)
     leaves, structure = jax.tree.flatten_with_path(tx.init(tree()))
@@ -94,7 +101,7 @@ def test_a_message_about_many_leaves_stays_short():
 
 
 @each(RULES)
-@quick(5)
+@quick("rmsprop-coupled", "rprop-", "rprop+", "rprop-16bit", "rprop-bounded")
 def test_updates_go_to_their_own_leaves_whatever_order_the_containers_have(make):
     tx, params = make(0.1), OrderedDict(c=1.0, b=1.0, a=1.0)
     grads = {"a": 1.0, "b": None, "c": -1.0}

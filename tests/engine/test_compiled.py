@@ -69,7 +69,14 @@ def bytes_per_parameter(tx, dtype):
     ("name", "dtype"),
     [*product(CASES, ["float32"]), *product(IN_HALF_PRECISION, ["bfloat16", "float16"])],
 )
-@quick(9)
+@quick(
+    "irprop--float32",
+    "injected-float32",
+    "8bit-float32",
+    "8bit-centered-momentum-float32",
+    "decoupled-float32",
+    "smorms3-float32",
+)
 def test_state_is_small_and_is_updated_in_place(name, dtype):
     factory, expected = CASES[name]
     state, temporary = bytes_per_parameter(factory(0.01), dtype)
@@ -168,7 +175,7 @@ def test_a_guarded_buffer_is_stored_whole():
     {name: make for name, make in KINDS.items() if name not in MATRIX}
     | {"clip": clip_by_global_norm, "compensated": lambda _: compensate_rounding()}
 )
-@quick(3)
+@quick("irprop-", "smorms3", "torch_rmsprop")
 def test_an_eager_update_compiles_nothing_for_a_new_pattern_of_none(make):
     tx, params = (
         make(0.1),

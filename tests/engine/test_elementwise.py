@@ -62,7 +62,13 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @few
 @seeds
-@quick(5)
+@quick(
+    "permute-irprop+",
+    "permute-rprop-bounded",
+    "slice-rprop-minus-16bit",
+    "pad-rmsprop-outside",
+    "pad-rmsprop-8bit",
+)
 def test_rearranging_commutes_with_a_step(make, change, seed):
     run, change = runner(make), partial(change, seed=seed)
     params, before, after = (two_leaves(seed + i, *n) for i, n in enumerate([(), (6,), (6,)]))
@@ -76,7 +82,14 @@ def test_rearranging_commutes_with_a_step(make, change, seed):
 @each(RULES)
 @few
 @seeds
-@quick(6)
+@quick(
+    "rmsprop",
+    "rmsprop-centered-momentum",
+    "rmsprop-nesterov-debiased",
+    "rmsprop-8bit",
+    "rprop-",
+    "irprop+",
+)
 def test_one_element_never_affects_another(make, seed):
     run = runner(make)
     params, grads, rng = two_leaves(seed), two_leaves(seed + 1, 6), np.random.default_rng(seed)
@@ -97,7 +110,7 @@ def test_members_under_pmap_are_independent():
 
 
 @each(RULES)
-@quick(5)
+@quick("rmsprop", "rmsprop-16bit", "rmsprop-coupled", "rprop-16bit", "rprop-minus-16bit")
 def test_zero_means_empty(make):
     """A zeroed state reads as zeros, and steps as the zeroed state in full storage does."""
 
@@ -123,7 +136,14 @@ def on_floats(function, state):
     [(lambda x: (x + x + x) / 3, 1e-4), (lambda x: x.astype(jnp.bfloat16).astype(x.dtype), 0.1)],
     ids=["averaged", "cast"],
 )
-@quick(6)
+@quick(
+    "averaged-rmsprop-nesterov-debiased",
+    "averaged-rmsprop-8bit",
+    "cast-rmsprop-centered-momentum",
+    "cast-rmsprop-8bit",
+    "cast-rprop-minus-16bit",
+    "cast-smorms3",
+)
 def test_floats_in_the_state_are_only_numbers(make, change, rtol):
     tx = make(0.01)
     changing = optax.GradientTransformationExtraArgs(

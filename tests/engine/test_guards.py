@@ -39,7 +39,12 @@ def test_a_huge_gradient_gives_the_right_first_step(tx, exact):
 
 @each(KINDS)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@quick(4)
+@quick(
+    "bfloat16-scale_by_rms",
+    "float16-rprop-16bit",
+    "float16-kronecker-bounded",
+    "float16-torch_rmsprop",
+)
 def test_a_half_precision_update_is_the_float32_one_rounded(make, dtype):
     grads = (300 * noise(8, 3) * np.array([1e-6, 1e-2, 1])).astype(dtype)
     tx, params = make(0.01), jnp.ones(3, dtype)
@@ -63,7 +68,14 @@ def test_zero_over_zero_is_zero_for_the_other_rules():
 
 @each({name: make for name, make in RULES.items() if not needs_params(make)})  # a NaN weight stays
 @pytest.mark.parametrize("at", [0, 3])
-@quick(8)
+@quick(
+    "0-rmsprop",
+    "0-rmsprop-centered-momentum",
+    "0-rmsprop-outside",
+    "0-rmsprop-8bit",
+    "0-rprop+",
+    "3-rmsprop-outside",
+)
 def test_a_bad_gradient_shows_in_its_element_and_its_step_alone(make, at):
     clean = noise(8, 4)
     grads = clean.copy()
@@ -85,7 +97,7 @@ EXTREME = {
 
 @each(EXTREME)
 @pytest.mark.parametrize("width", [16, 32])
-@quick(5)
+@quick("16-rmsprop", "16-irprop+", "32-rprop+", "32-rprop-16bit", "32-no-eps-8bit")
 def test_finite_gradients_give_finite_updates_and_state(make, width):
     run = jax.jit(lambda grads: scan(make(1.0), jnp.zeros_like(grads[0]), grads))
     rng, info = np.random.default_rng(0), np.finfo(f"float{width}")
@@ -100,7 +112,7 @@ def test_finite_gradients_give_finite_updates_and_state(make, width):
 
 
 @each(RULES)
-@quick(2)
+@quick("rmsprop-outside", "rprop-bounded")
 def test_clean_gradients_make_no_nan_on_the_way(make):
     tx = optax.chain(
         optax_rms.clip_by_global_norm(1.0), make(0.01), optax_rms.compensate_rounding()
@@ -116,7 +128,12 @@ def test_clean_gradients_make_no_nan_on_the_way(make):
 @pytest.mark.parametrize("storage", ["full", "16bit"])
 @pytest.mark.parametrize("options", [{}, {"nesterov": True}, {"centered": True}], ids=str)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@quick(4)
+@quick(
+    "nan-{'nesterov': True}-16bit",
+    "nan-{'centered': True}-full",
+    "nan-{'centered': True}-16bit",
+    "inf-{'centered': True}-full",
+)
 def test_momentum_survives_a_bad_gradient(storage, options, bad):
     tx = optax.chain(rmsprop(0.1, momentum=0.9, storage=storage, **options), optax.zero_nans())
     expected = np.insert(steps(tx, [1, 2, 3, 2]), 3, 0)

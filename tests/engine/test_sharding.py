@@ -68,7 +68,7 @@ def check(tx, jitted, state, mesh):
     ("name", "axes"), [*product(TXS, ["Explicit"]), *product(LAYOUTS, ["Auto"])]
 )
 @versioned
-@quick(3)
+@quick("rprop-bounded-Explicit", "smorms3-Explicit", "preset-Explicit")
 def test_on_a_mesh(name, axes):
     tx, mesh = TXS[name], mesh_of(AxisType[axes])
     on_one_device(tx)
@@ -82,7 +82,7 @@ def test_on_a_mesh(name, axes):
 @each(LAYOUTS | {"floors": rprop(0.1, min_step_size={k: np.zeros(SHAPES[k]) for k in SHAPES})})
 @pytest.mark.parametrize("replicated", ["state", "gradients"])
 @versioned
-@quick(1)
+@quick("state-rprop-bounded")
 def test_replicated_arrays_meet_sharded_ones(make, replicated):
     params, state = on_one_device(make)
     expected = jax.jit(partial(step, make))(params, state, sample(6))[0]
@@ -110,7 +110,9 @@ def test_a_mesh_axis_of_one_device():
 
 @each(TXS)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@quick(5)
+@quick(
+    "auto-smorms3", "auto-preset", "explicit-rmsprop", "explicit-rmsprop-16bit", "explicit-smorms3"
+)
 def test_init_with_no_mesh_in_context(make, axis_type):
     params = shard(sample(0), mesh_of(axis_type))
     for init in (make.init, jax.jit(make.init)):
@@ -120,7 +122,7 @@ def test_init_with_no_mesh_in_context(make, axis_type):
 @each(LAYOUTS)
 @pytest.mark.parametrize("check_vma", [True, False])
 @versioned
-@quick(2)
+@quick("True-rmsprop-8bit", "False-rprop-16bit")
 def test_in_shard_map(make, check_vma):
     tx, mesh = make, mesh_of(AxisType.Auto)
     specs = optax.tree_map_params(
@@ -150,7 +152,7 @@ each_mesh = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explic
     [(AxisType.Auto, jax.jit), (AxisType.Explicit, lambda f: f)],
     ids=["jit", "eager"],
 )
-@quick(1)
+@quick("eager-rprop")
 def test_write_state_keeps_the_sharding(make, axis_type, compile_):
     params, trees = shard(sample(0), mesh_of(axis_type)), read_state(on_one_device(make)[1])
     trees = jax.device_get(trees)
@@ -167,7 +169,7 @@ def test_write_state_keeps_the_sharding(make, axis_type, compile_):
     [clip_by_global_norm(1.0), rprop(0.1, retreat=True, min_step_size=dict.fromkeys(SPECS, 0.01))],
     ids=["clipping", "retreat"],
 )
-@quick(1)
+@quick("retreat-AxisType.Auto")
 def test_what_looks_at_all_gradients_sees_every_shard(tx, axis_type):
     mesh = mesh_of(axis_type)
     expected = on_one_device(tx)[0]
@@ -200,7 +202,7 @@ def test_init_takes_parameters_in_host_memory(make):
 
 @each_mesh
 @pytest.mark.parametrize("make", [matrix_rprop, kronecker_rprop])
-@quick(1)
+@quick("kronecker_rprop-AxisType.Explicit")
 def test_a_matrix_rule_gives_updates_that_are_sharded_as_the_gradients(make, axis_type):
     tx, start, grads = make(bounds=(-2.0, 2.0), retreat=True), np.tanh(noise(4, 3)), noise(3, 4, 3)
     expected, _ = scan(tx, start, grads)

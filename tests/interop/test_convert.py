@@ -48,7 +48,11 @@ def continuations(old, new, params=PARAMS, before=BEFORE):
     ],
     ids=["schedule", "injected", "chain", "masked"],
 )
-@quick(3)
+@quick(
+    "schedule-{'centered': True, 'momentum': 0.9}",
+    "injected-{}",
+    "masked-{'bias_correction': True}",
+)
 def test_from_optax_rmsprop(options, wrap):
     txs = [wrap(partial(module.rmsprop, **options)) for module in (optax, optax_rms)]
     assert_close(*continuations(*txs), rtol=1e-4)
@@ -87,7 +91,7 @@ def test_from_optax_rprop(storage, rtol):
 
 
 @pytest.mark.parametrize(("old", "new"), list(permutations(STORAGES, 2)))
-@quick(2)
+@quick("full-16bit", "16bit-full")
 def test_between_rmsprop_storages(old, new):
     txs = [rmsprop(SCHEDULE, centered=True, momentum=0.5, storage=s) for s in (old, new)]
     assert_close(*continuations(*txs), rtol=0, atol=0.02 if "8bit" in (old, new) else 0.002)
@@ -95,7 +99,7 @@ def test_between_rmsprop_storages(old, new):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("old", "new"), [("full", "16bit"), ("16bit", "full")])
-@quick(2)
+@quick("full-16bit-irprop+", "16bit-full-irprop+")
 def test_between_rprop_storages(variant, old, new):
     txs = [rprop(0.1, variant=variant, storage=storage) for storage in (old, new)]
     assert_close(*continuations(*txs), rtol=0.006)
@@ -187,7 +191,13 @@ SAME_STEPS = {
 
 
 @pytest.mark.parametrize(("old", "new"), SAME_STEPS.values(), ids=SAME_STEPS)
-@quick(5)
+@quick(
+    "a rate becomes a schedule",
+    "a schedule is injected",
+    "clipping is added",
+    "a guard is added",
+    "bounds are added",
+)
 def test_a_run_goes_on_after(old, new):
     assert_close(*continuations(old, new), rtol=1e-5, atol=1e-6)
 
@@ -199,7 +209,7 @@ def test_a_retreat_goes_on():
 
 
 @pytest.mark.parametrize("tx", [heavy(0.1, storage="16bit"), rprop(0.1), optax_rms.smorms3(0.1)])
-@quick(1)
+@quick("tx0")
 def test_an_added_parameter_starts_afresh(tx):
     tx = optax.chain(optax.trace(0.5), tx)
     grown, after = (t | {"head": t["bias"]} for t in (PARAMS, AFTER))
@@ -269,7 +279,7 @@ def test_what_cannot_be_carried_is_an_error(old, new, message):
         ),
     ],
 )
-@quick(2)
+@quick('settings="like"-old2-new2-advised2', "Pass step=-old4-new4-advised4")
 def test_after_the_advice_the_run_is_as_if_it_had_always_been_the_new_one(words, old, new, advised):
     with pytest.raises(ValueError, match=words):
         moved(old, new)

@@ -77,7 +77,7 @@ def assert_known_steps(tx, params, grads, state, expected, rtol):
 
 
 @pytest.mark.parametrize("name", TXS)
-@quick(4)
+@quick("rmsprop-16bit", "irprop-minus-16bit", "irprop-plus-full", "irprop-plus-16bit")
 def test_flax_files_of_format_1(name):
     saved = serialization.msgpack_restore((DIRECTORY / f"{name}.msgpack").read_bytes())
     tx, params = TXS[name], saved["params"]
@@ -136,7 +136,7 @@ SAVED = [
         for version, name in sorted(SAVED)
     ],
 )
-@quick(3)
+@quick("1-rprop-plus", "2-centered-16bit", "2-rprop-retreating-16bit")
 def test_every_library_s_file_opens_or_fails(archives, version, name):
     directory, tx = archives / f"format{version}" / name, RUNS[name]()
     params, _, grads = inputs(name)

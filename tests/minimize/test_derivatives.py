@@ -141,7 +141,7 @@ def newton(w):
     ("solver", "penalty"),
     [(bisection, 0.1), (bisection, 1000.0), pytest.param(newton, 0.1, marks=slow)],
 )
-@quick(1)
+@quick("float32-bisection-1000.0")
 def test_through_a_solver_whose_own_derivative_is_wrong_or_missing(solver, penalty, float32_first):
     root = jax.custom_vjp(solver)  # of x³ + x = w
     root.defvjp(lambda w: 2 * (solver(w),), lambda x, bar: (bar / (3 * x**2 + 1),))

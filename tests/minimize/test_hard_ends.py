@@ -134,7 +134,7 @@ def test_a_softmax_with_free_intercepts(pixels, float32_first):
 
 
 @pytest.mark.parametrize("idle", [lambda w: 0, lambda w: 0 * w], ids=["unread", "times zero"])
-@quick(1)
+@quick("unread")
 def test_the_loss_is_never_called_outside_the_bounds(idle):
     seen = []
 

@@ -74,7 +74,7 @@ def test_a_while_loop_gets_a_way_out_that_works():
 
 
 @pytest.mark.parametrize("chosen", [None, "bfloat16"])
-@quick(1)
+@quick("None")
 def test_products_are_traced_at_the_highest_precision_unless_one_was_chosen(chosen):
     a, y = noise(40, 3), noise(40, seed=1)
 

@@ -60,7 +60,7 @@ def test_it_returns_the_best_point_that_it_saw():
         pytest.param(None, "irprop+", marks=slow),
     ],
 )
-@quick(1)
+@quick("irprop+-None")
 def test_a_fit_goes_on_from_its_state(first, then):
     def fun(w):
         return (w - 1e3) ** 2
@@ -105,7 +105,7 @@ def test_it_takes_rprop_s_settings(options):
 
 
 @pytest.mark.parametrize("variant", ["matrix", "kronecker"])
-@quick(1)
+@quick("matrix")
 def test_the_answer_does_not_depend_on_the_units(variant):
     x, y = noise(30, 3), noise(30, 2, seed=1)
 

@@ -38,7 +38,7 @@ def test_least_squares_as_in_statsmodels(float32_first):
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, first_derivative_only], ids=["plain", "reverse only"]
 )
-@quick(1)
+@quick("plain")
 def test_a_likelihood_as_in_statsmodels(wrap):
     expected = sm.GLM(COUNTS, X, sm.families.Poisson()).fit()
     result = minimize(wrap(poisson), np.float32([0.1, 0.1, 0.001]))
@@ -159,7 +159,7 @@ def test_with_no_whole_hessian_the_error_says_how_to_get_one():
         (lambda b: 1 + jnp.exp(-b).sum(), "flat, in params['b']."),
     ],
 )
-@quick(1)
+@quick("<lambda>-slope jumps, in params['b'][0].")
 def test_the_message_names_the_parameters(rest, words):
     result = minimize(lambda p: (p["a"] - 2) ** 2 + rest(p["b"]), {"a": 1.0, "b": np.ones(2)})
     assert words in result.message

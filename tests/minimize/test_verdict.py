@@ -84,7 +84,7 @@ MINIMA = {
         "no gradient where fixed",
     ],
 )
-@quick(2)
+@quick("float32-far, in tiny steps", "float32-the start, on a bound")
 def test_it_finds_a_minimum_and_says_so(name, float32_first):
     fun, start, options, least = MINIMA[name]
     result = minimize(fun, start, **options)
@@ -106,7 +106,7 @@ SADDLES = {
 
 
 @each_name(SADDLES, ["twins", "a curve of minima"])
-@quick(1)
+@quick("float32-a curve of minima")
 def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, float32_first):
     fun, start, least = SADDLES[name]
     least = np.linalg.lstsq(T[:, None], T**2)[1][0] / len(T) if least is None else least
@@ -132,7 +132,12 @@ def test_it_leaves_a_saddle_and_settles_among_equal_minima(name, float32_first):
         pytest.param(absolute_deviations, np.zeros(10), {}, "stalled at a kink", marks=slow),
     ],
 )
-@quick(4)
+@quick(
+    "log--1-options3-non-finite start",
+    "<lambda>-0-options5-out of steps",
+    "<lambda>-1-options7-stalled where flat",
+    "<lambda>-start9-options9-stalled at a kink",
+)
 def test_each_other_way_to_end(fun, start, options, status):
     result = minimize(fun, start, **options)
     assert str(result.status) == status and not result.converged
@@ -145,7 +150,7 @@ def test_each_other_way_to_end(fun, start, options, status):
     [(2000, "irprop+", "float32"), (2_460_000, None, "float32"), (2_460_000, None, "float64")],
     indirect=["float32_first"],
 )
-@quick(1)
+@quick("2000-irprop+-float32")
 def test_a_line_against_dates(first_day, variant, float32_first):
     t, y = first_day + DAYS, 10 + 0.03 * DAYS + 0.1 * np.sin(DAYS**2)
     least = np.mean((np.polyval(np.polyfit(DAYS, y, 1), DAYS) - y) ** 2)
@@ -210,7 +215,7 @@ def first_derivative_only(fun):
     ("fun", "start", "least"),
     [(lambda w: 1 + rosenbrock(w), [-1.2, 1], 1), (SADDLES["a pass"][0], [1, 0], 0)],
 )
-@quick(1)
+@quick("<lambda>-start1-0")
 def test_a_loss_with_only_a_first_derivative(fun, start, least):
     result = minimize(first_derivative_only(fun), np.float32(start))
     assert result.converged and result.value == pytest.approx(least, abs=1e-5)
@@ -246,7 +251,7 @@ TARGETS, STIFFNESS = noise(LARGE), np.logspace(-3, 3, LARGE)
     ],
 )
 @pytest.mark.parametrize("variant", [None, pytest.param("kronecker", marks=slow)])
-@quick(1)
+@quick("float32-None-<lambda>-0_1")
 def test_above_the_matrix_size(rest, least, variant, float32_first):
     def fun(p):
         return 1 + jnp.sum(STIFFNESS * (p["many"] - TARGETS) ** 2) + rest(*p["two"])

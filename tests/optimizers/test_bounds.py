@@ -42,7 +42,12 @@ def bounded_walk(start, grads, low, high, first, variant):
 )
 @given(st.integers(0, 2**16))
 @versioned
-@quick(4)
+@quick(
+    "float32-float32-rprop+",
+    "bfloat16-bfloat16-rprop+",
+    "bfloat16-float32-irprop-",
+    "bfloat16-float32-rprop+",
+)
 def test_weights_stay_within_their_bounds_exactly(variant, dtype, grad_dtype, seed):
     with jax.enable_x64(dtype == "float64"):
         rng, wide = np.random.default_rng(seed), "float64" if dtype == "float64" else "float32"
@@ -75,7 +80,11 @@ def test_an_undo_takes_back_what_was_really_moved(variant, storage):
 
 @each_variant
 @pytest.mark.parametrize("options", [{"bounds": (-99.0, 99.0)}, {"retreat": True}], ids=str)
-@quick(3)
+@quick(
+    "{'bounds': (-99.0, 99.0)}-rprop-",
+    "{'bounds': (-99.0, 99.0)}-irprop-",
+    "{'retreat': True}-irprop+",
+)
 def test_options_that_never_act_change_no_step(x64, variant, options):
     grads, values = np.float64(noise(40, 6)), noise(40)
     actual = steps(rprop(0.1, variant=variant, **options), grads, float, values)
@@ -92,7 +101,7 @@ def test_bounds_may_be_a_prefix_with_arrays_lists_and_none():
 
 @each_variant
 @each_rprop_storage
-@quick(3)
+@quick("full-irprop+", "16bit-rprop-", "16bit-irprop+")
 def test_each_parameter_may_have_its_own_sizes(variant, storage):
     first, low = {"a": 2.0**-20, "b": np.float32([1, 4])}, {"a": 2.0**-21, "b": 0.5}
     high = {"a": 2.0**-18, "b": np.float32([2, 16])}
@@ -134,7 +143,7 @@ def test_each_failure_halves_the_last_move_of_every_weight(variant, bad):
 @versioned
 @each_rprop
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@quick(2)
+@quick("float32-rprop", "bfloat16-matrix_rprop")
 def test_a_retreat_ends_at_the_good_point_exactly(make, dtype):
     start = jnp.array([1e-9, 1.01, -3.3], dtype)
     gradient = lambda w, t: (jnp.where(t > 0, jnp.nan, 1.0), jnp.ones_like(w))  # noqa: E731
@@ -143,7 +152,7 @@ def test_a_retreat_ends_at_the_good_point_exactly(make, dtype):
 
 
 @each_rprop
-@quick(1)
+@quick("rprop")
 def test_with_nowhere_to_go_back_to_the_failure_shows(make):
     tx = make(1.0, retreat=True)
     assert np.isnan(tx.update(np.nan, tx.init(5.0), 5.0)[0])
@@ -192,7 +201,11 @@ def test_bad_options(options, message):
     ],
     ids=str,
 )
-@quick(3)
+@quick(
+    "{'max_step_size': {'a': 0.75, 'b': 1.5}}-irprop-",
+    "{'bounds': (-1.0, {'a': 0.0, 'b': 0.25})}-irprop-",
+    "{'bounds': (-1.0, {'a': 0.0, 'b': 0.25})}-rprop+",
+)
 def test_leaves_that_differ_in_one_option_do_not_share_it(variant, options):
     grads = np.float32([1] * 5 + [-1, 1] * 6 + [-1] * 20)
     both, _ = scan(

@@ -48,7 +48,14 @@ def test_a_gradient_under_the_limit_is_unchanged():
     ],
 )
 @pytest.mark.parametrize(("batched", "size"), [(False, 50), (True, 50), (False, 2**16 + 20)])
-@quick(10)
+@quick(
+    "False-50-float32-1e+30-1e+25",
+    "False-50-bfloat16-1e+30-1.0",
+    "True-50-float32-1e+38-1000000000.0",
+    "True-50-float32-1e-25-1e-30",
+    "True-50-float32-1e-25-1.0",
+    "True-50-float16-300.0-1.0",
+)
 def test_squares_that_leave_the_range(dtype, scale, max_norm, batched, size):
     with jax.enable_x64(dtype == "float64"):
         grads = jnp.asarray(scale * np.float64(noise(size)) * (50 / size) ** 0.5, dtype)

@@ -97,7 +97,7 @@ def test_flax_nnx_state_can_be_read_and_converted(nnx):
 
 
 @each(LAYOUTS | MATRICES)
-@quick(1)
+@quick("rprop")
 def test_flax_linen_with_partitioning(make):
     mesh = mesh_of(AxisType.Auto)
     init = linen.with_partitioning(linen.initializers.lecun_normal(), ("x", "y"))
@@ -129,7 +129,7 @@ def test_flax_linen_with_partitioning(make):
 
 
 @each(LAYOUTS | MATRICES | {"matrix": optax_rms.matrix_rprop(0.1, retreat=True)})
-@quick(1)
+@quick("rmsprop-8bit")
 def test_equinox(make, tmp_path):
     model = eqx.nn.MLP(4, 4, 16, 1, key=jax.random.key(0))
     fresh = state = make.init(eqx.filter(model, eqx.is_array))
@@ -158,7 +158,7 @@ def through_orbax(directory, saved, like):
 
 
 @each(LAYOUTS | MATRICES)
-@quick(1)
+@quick("rprop-16bit")
 def test_orbax_resumes_on_another_mesh_bit_for_bit(make, tmp_path):
     jitted, first = jax.jit(partial(step, make)), partial(shard, mesh=mesh_of(AxisType.Auto))
     saved = train(jitted, jax.jit(make.init)(first(sample(0))), first)
@@ -191,7 +191,14 @@ MIXED_UP = [
     + [(*pair, "equinox") for pair in MIXED_UP[:-2]],  # the last two have the same dtypes in order
 )
 @pytest.mark.parametrize("params", [tree(), noise(3)], ids=["tree", "array"])
-@quick(30)
+@quick(
+    "tree-old0-new0-flax",
+    "tree-old28-new28-flax",
+    "tree-old49-new49-equinox",
+    "array-old16-new16-flax",
+    "array-old26-new26-flax",
+    "array-old38-new38-equinox",
+)
 def test_another_format_is_never_cast_silently(old, new, params, library, tmp_path):
     saved, like = old.init(params), new.init(params)
     try:

@@ -61,7 +61,7 @@ def loop(update, state):
 
 
 @each(ALL | CHAINS)
-@quick(4)
+@quick("rmsprop-centered-momentum", "irprop+", "tf1", "kronecker-bounded")
 def test_eager(make):
     tx = make(RATE)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
@@ -69,7 +69,7 @@ def test_eager(make):
 
 
 @each(KINDS | CHAINS)
-@quick(3)
+@quick("torch_rmsprop", "scale_by_rms", "clipped")
 def test_jit_with_donation_traces_once(make):
     tx, traces = make(RATE), []
 
@@ -88,7 +88,7 @@ def test_jit_with_donation_traces_once(make):
 
 
 @each(KINDS)
-@quick(2)
+@quick("rprop-bounded", "smorms3")
 def test_vmap_over_hyperparameters(make):
     batched = jax.vmap(lambda rate: scan(make(rate), PARAMS, GRADS)[0])(jnp.array([0.5, RATE]))
     first, second = (jax.tree.map(lambda u, i=i: u[i], batched) for i in range(2))
@@ -97,7 +97,7 @@ def test_vmap_over_hyperparameters(make):
 
 
 @each({k: make for k, make in RULES.items() if k.startswith("rmsprop") and not needs_params(make)})
-@quick(2)
+@quick("rmsprop", "rmsprop-16bit")
 def test_grad_through_a_step(make):
     def slope(tx):
         _, state = scan(tx, PARAMS, GRADS)
@@ -112,7 +112,14 @@ def test_grad_through_a_step(make):
 @each(ALL | CHAINS)
 @pytest.mark.parametrize(("is_x64", "is_injected"), [(False, True), (True, False)])
 @versioned
-@quick(24)
+@quick(
+    "False-True-rmsprop",
+    "False-True-rprop-minus-16bit",
+    "False-True-scale_by_rms",
+    "False-True-kronecker-rms-blocks",
+    "True-False-rprop-bounded",
+    "True-False-kronecker-bounded",
+)
 def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
     is_full = "storage" not in options_of(make)
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32] + [jnp.float64] * (is_x64 and is_full)
@@ -131,7 +138,7 @@ def test_types_never_change_under_strict_promotion(make, is_x64, is_injected):
 
 
 @each(KINDS | STAGES | PRESETS)
-@quick(4)
+@quick("rmsprop-8bit", "kronecker-rms", "smorms3", "scale_by_rprop")
 def test_inject_hyperparams(make):
     tx = optax.inject_hyperparams(make)(RATE)
     rtol = 1e-4 if "storage" not in options_of(make) else 0.01
@@ -139,7 +146,7 @@ def test_inject_hyperparams(make):
 
 
 @each(KINDS)
-@quick(2)
+@quick("rprop-bounded", "kronecker-bounded")
 def test_chain_inside_apply_if_finite_skips_a_bad_step(make):
     tx = optax.apply_if_finite(optax.chain(optax.scale(0.5), make(RATE)), 3)
     grads = jax.tree.map(lambda g: np.insert(2 * g, 2, np.nan, axis=0), GRADS)
@@ -148,7 +155,7 @@ def test_chain_inside_apply_if_finite_skips_a_bad_step(make):
 
 
 @each(KINDS)
-@quick(2)
+@quick("kronecker-bounded", "torch_rprop")
 def test_multi_steps(make):
     accumulating = optax.MultiSteps(make(RATE), 2)
     tx = optax.GradientTransformationExtraArgs(accumulating.init, accumulating.update)
@@ -158,7 +165,7 @@ def test_multi_steps(make):
 
 
 @each(KINDS)
-@quick(1)
+@quick("rmsprop-nesterov-debiased")
 def test_masked_and_partition(make):
     masked = optax.masked(make(RATE), {"bias": True, "kernel": False})
     txs = {"ours": make(RATE), "sgd": optax.sgd(-1.0), "unused": make(RATE)}
@@ -195,7 +202,7 @@ def test_odd_trees(make):
 
 
 @each({name: make for name, make in (KINDS | CHAINS).items() if name not in MATRIX})
-@quick(4)
+@quick("rmsprop-nesterov-debiased", "rmsprop-8bit", "torch_rmsprop", "clipped")
 def test_a_none_gradient_leaves_its_state_alone(make):
     tx = make(RATE)
     _, before = tx.update(grads_at(0), tx.init(PARAMS), PARAMS, value=0.0)
@@ -216,7 +223,7 @@ def test_a_none_gradient_leaves_its_state_alone(make):
         if not needs_params(make)
     }
 )
-@quick(3)
+@quick("rmsprop-16bit", "rprop-", "scale_by_rms")
 def test_params_are_optional(make):
     tx = make(RATE)
     updates, _ = tx.update(grads_at(0), tx.init(PARAMS), value=0.0)
@@ -226,7 +233,7 @@ def test_params_are_optional(make):
 @each(
     {name: make for name, make in (RULES | PRESETS | KRONECKER_RMS).items() if "rprop" not in name}
 )
-@quick(4)
+@quick("rmsprop-centered-momentum", "rmsprop-16bit", "smorms3", "kronecker-rms")
 def test_a_schedule_adds_the_only_count(make):
     if options_of(make).get("bias_correction"):
         make = lambda rate, make=make: make(rate, bias_correction=False)  # noqa: E731
@@ -236,7 +243,7 @@ def test_a_schedule_adds_the_only_count(make):
 
 @each(ALL | CHAINS)
 @versioned
-@quick(5)
+@quick("rmsprop-coupled", "irprop-", "rprop+", "irprop+", "rprop-minus-16bit")
 def test_lowers_for_cpu_cuda_and_tpu(make):
     tx, params = make(RATE), optax.tree.cast(PARAMS, jnp.bfloat16)
 
@@ -268,7 +275,7 @@ SETTINGS = {
 
 
 @each(FULL)
-@quick(3)
+@quick("rmsprop", "rprop+", "irprop+")
 def test_derivatives_match_finite_differences(x64, make):
     numbers = SETTINGS[getattr(make, "func", make)] | {
         name: value for name, value in options_of(make).items() if isinstance(value, float)

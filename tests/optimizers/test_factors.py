@@ -14,7 +14,7 @@ from helpers.loop import train
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from meshes import SPECS, mesh_of, sample, shard, step
-from support import assert_close, each, noise, refused, scan, slow, stream, tree, versioned
+from support import assert_close, each, noise, quick, refused, scan, slow, stream, tree, versioned
 
 from benchmarks.helpers import network_problems
 from optax_rms import kronecker_rmsprop, kronecker_rprop, matrix_rprop
@@ -88,6 +88,7 @@ class Pair(NamedTuple):
 
 
 @each_rule
+@quick("rprop")
 def test_a_state_that_is_restored_into_another_container_takes_the_same_steps(make):
     tx, grads = make(), Pair(*stream([(4, 3), (3, 4)], 9))
     _, state = run(tx, grads)
@@ -105,6 +106,7 @@ def test_names_that_differ_only_by_a_slash_stay_apart(make):
 
 
 @each_rule
+@quick("rprop")
 def test_each_leaf_keeps_its_factors_when_layers_are_frozen_added_or_split(make):
     _, state = run(make(), tree(9, seed=2))
     known, labels = factors_in(state), {"bias": 0, "kernel": 1}
@@ -128,6 +130,7 @@ def test_each_leaf_keeps_its_factors_when_layers_are_frozen_added_or_split(make)
 
 
 @each_rule
+@quick("rmsprop")
 def test_stacked_layers_step_as_they_would_in_a_list(make):
     kernels, biases, head = stream([(2, 2, 4, 3), (2, 3), (3,)], 30)
     kernels *= np.float32([[1, 9], [0.1, 2]])[..., None, None]
@@ -141,6 +144,7 @@ def test_stacked_layers_step_as_they_would_in_a_list(make):
 
 
 @each_rule
+@quick("rmsprop")
 def test_injected_blocks_come_from_the_state(make):
     options = {"block_size": 2, "batch_axes": 1}
     tx = optax.inject_hyperparams(make)(**options)
@@ -175,6 +179,7 @@ def test_a_state_with_other_blocks_is_refused(make):
 
 @each_rule
 @versioned
+@quick("rprop")
 def test_the_temporaries_of_ten_wide_layers_are_under_four_times_the_weights(make):
     params = 10 * [[jax.ShapeDtypeStruct(shape, "f") for shape in [(1024, 1024), (1024,)]]]
     jitted = jax.jit(partial(step, make()), donate_argnums=(0, 1))
@@ -185,6 +190,7 @@ def test_the_temporaries_of_ten_wide_layers_are_under_four_times_the_weights(mak
 @each(BOTH | {"retreating": partial(kronecker_rprop, retreat=True, bounds=(-99.0, 99.0))})
 @pytest.mark.parametrize("axes", ["Auto", "Explicit"])
 @versioned
+@quick("Explicit-rmsprop")
 def test_on_a_mesh_the_buffers_and_the_updates_are_sharded_like_the_weights(make, axes):
     tx, update = make(block_size=50), jax.jit(make(block_size=50).update)
 

@@ -153,7 +153,7 @@ def test_biases_that_get_only_rounding_noise_do_not_starve_the_rest():
 
 
 @pytest.mark.parametrize("scatter", [0, 0.1], ids=["exact", "noisy"])
-@quick(1)
+@quick("exact")
 def test_a_run_of_200_000_steps_stays_sound(scatter):
     mixing, truth = np.tril(np.ones((4, 4), "f")), noise(4, 3)
 

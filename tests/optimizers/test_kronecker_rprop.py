@@ -23,7 +23,7 @@ def assert_follows_the_formula(grads, settings, tolerance, **blocks):
 
 
 @pytest.mark.parametrize("settings", [(), (0.3, 0.7, 1.5, 0.2)], ids=str)
-@quick(1)
+@quick("float32-()")
 def test_follows_the_formula(float32_first, settings):
     grads = stream(SHAPES, 25, float32_first)
     grads[2][5:9, 1], grads[5][9:12, :, :, 0], grads[4][14] = 0, 0, 0

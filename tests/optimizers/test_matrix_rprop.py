@@ -22,7 +22,14 @@ def descending(fun):
 
 @pytest.mark.parametrize("size", [1, 3, 40])
 @pytest.mark.parametrize("settings", [(None, 0.2, 1.2), (0.3, 0.7, 1.5)], ids=str)
-@quick(6)
+@quick(
+    "float32-(None, 0.2, 1.2)-1",
+    "float32-(None, 0.2, 1.2)-40",
+    "float32-(0.3, 0.7, 1.5)-1",
+    "float64-(None, 0.2, 1.2)-3",
+    "float64-(0.3, 0.7, 1.5)-1",
+    "float64-(0.3, 0.7, 1.5)-3",
+)
 def test_follows_the_formula(each_precision, size, settings):
     start, grads = (
         noise(size).astype(each_precision),
@@ -82,7 +89,7 @@ def test_units_do_not_matter(units, loss):
     ],
     ids=["zero", "minimum", "flat", "flat and kinked"],
 )
-@quick(1)
+@quick("float32-flat")
 def test_the_steps_stay_finite_for_100_000_steps(fun, float32_first):
     path, sizes = walk(matrix_rprop(), jnp.array([1.0, 2.0, 3.0]), descending(fun), 100_000)
     assert np.isfinite(path).all() and np.isfinite(sizes).all() and (sizes > 0).all()
@@ -199,7 +206,7 @@ DESIGNS = {
 
 @each_matrix_rule
 @pytest.mark.parametrize("name", DESIGNS)
-@quick(2)
+@quick("degree 5-matrix_rprop", "years and more-matrix_rprop")
 def test_badly_conditioned_least_squares_is_solved_and_then_solved_for_new_targets(make, name):
     x, ys = np.float32(DESIGNS[name]), np.float32([np.sin(6 * UNIT), 3 - UNIT**2])
     ys += 0.05 * noise(2, 100, seed=1)

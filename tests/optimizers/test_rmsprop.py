@@ -99,7 +99,7 @@ def test_the_quadratic_takes_59_iterations():
 
 @pytest.mark.parametrize("rate", [0.1, falling])
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"bias_correction": True}], ids=str)
-@quick(2)
+@quick("{'bias_correction': True}-0.1", "{'bias_correction': True}-falling")
 def test_an_optax_checkpoint_opens_unchanged(rate, options):
     ours, theirs = (m.rmsprop(rate, **options) for m in (optax_rms, optax))
     _, saved = scan(theirs, tree(), tree(6))
@@ -119,7 +119,7 @@ def _default_steps(grads):
 
 
 @pytest.mark.parametrize("centered", [False, True])
-@quick(1)
+@quick("True")
 def test_derivatives_match_finite_differences(x64, centered):
     def total(settings, function):
         options = {"centered": centered, "eps": 1e-3, "eps_in_sqrt": False}
@@ -247,7 +247,7 @@ def test_zero_over_zero_is_zero(storage, eps_in_sqrt):
 
 @each_storage
 @pytest.mark.parametrize("centered", [False, True])
-@quick(2)
+@quick("False-full", "True-16bit")
 def test_the_derivative_at_zero_is_one_over_eps(storage, centered):
     tx = rmsprop(1.0, eps_in_sqrt=False, centered=centered, storage=storage)
     assert jax.grad(lambda g: -tx.update(g, tx.init(0.0))[0])(0.0) == pytest.approx(1e8)

@@ -73,7 +73,7 @@ def test_ignores_the_scale_of_the_gradient(variant, grads, values, settings, exp
 @each_variant
 @pytest.mark.parametrize("storage", ["full", "16bit"])
 @given(signs, losses, settings)
-@quick(3)
+@quick("full-rprop-", "full-irprop+", "16bit-irprop-")
 def test_step_sizes_stay_within_bounds(variant, storage, grads, values, settings):
     _, sizes = run(grads, values, settings, variant, storage)
     assert np.float32(settings["min_step_size"]) <= sizes.min()
@@ -81,7 +81,7 @@ def test_step_sizes_stay_within_bounds(variant, storage, grads, values, settings
 
 
 @each_variant
-@quick(2)
+@quick("rprop-", "irprop+")
 def test_16_bits_keep_the_signs_and_each_adaptation(variant):
     rises = np.random.default_rng(0).random((400, 64)) < np.linspace(0.3, 1, 64)
     grads, values = np.where(rises, 1, -1).astype(np.float32), noise(400)
@@ -185,7 +185,7 @@ def test_optax_finds_the_step_sizes():
 
 @each_variant
 @each_rprop_storage
-@quick(3)
+@quick("full-rprop+", "16bit-irprop-", "16bit-irprop+")
 def test_a_ceiling_that_anneals_past_zero_wins(variant, storage):
     ceiling = lambda count: optax.linear_schedule(1.0, 0.0, 1000)(count) - 5e-8  # noqa: E731
     tx = optax.inject_hyperparams(rprop)(

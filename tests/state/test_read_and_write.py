@@ -43,7 +43,9 @@ def test_what_each_name_means(tx, expected):
 
 
 @each(ALL)
-@quick(4)
+@quick(
+    "rmsprop-centered-momentum", "rmsprop-nesterov-debiased", "rmsprop-coupled", "matrix-bounded"
+)
 def test_writing_is_the_inverse_of_reading(make):
     tx = optax.apply_if_finite(optax.chain(optax.clip(9.0), make(0.1)), 3)
     state, other = (scan(tx, tree(), tree(5, seed=seed))[1] for seed in (2, 4))

@@ -31,7 +31,7 @@ APART["chain"] = lambda rate: optax.chain(optax.trace(0.5), rmsprop(rate), optax
 
 
 @each(APART)
-@quick(4)
+@quick("rprop+", "rprop-minus-16bit", "smorms3", "torch_rmsprop")
 def test_a_reset_weight_steps_as_a_new_one_and_the_rest_go_on(make):
     tx, where = make(0.1), {"bias": True, "kernel": COLUMN}
     _, state = scan(tx, PARAMS, BEFORE)
@@ -41,7 +41,7 @@ def test_a_reset_weight_steps_as_a_new_one_and_the_rest_go_on(make):
 
 
 @each(KINDS | {"matrix": MATRIX["matrix"]})
-@quick(3)
+@quick("kronecker-rms", "keras", "scale_by_rms")
 def test_all_or_nothing(make):
     tx = make(0.1)
     _, state = scan(tx, PARAMS, BEFORE)
@@ -65,7 +65,7 @@ def test_with_bias_correction_a_mean_square_is_as_old_as_the_count():
 
 
 @each({name: MATRIX[name] for name in ("matrix-bounded", "kronecker-bounded")})
-@quick(1)
+@quick("matrix-bounded")
 def test_a_matrix_rule_restarts_the_steps_and_has_no_point_to_retreat_to(make):
     tx = make(0.1)
     _, state = scan(tx, PARAMS, BEFORE)
@@ -140,7 +140,7 @@ def test_a_leaf_that_had_no_gradients_steps_at_about_the_rate(where, dead):
 
 @pytest.mark.parametrize("make", [optax.adam, optax.amsgrad, optax.adabelief, optax.adan])
 @pytest.mark.parametrize("where", [True, COLUMN], ids=["whole", "part"])
-@quick(2)
+@quick("part-amsgrad", "part-adabelief")
 def test_weights_that_optax_corrects_for_bias_step_no_further_than_new_ones(make, where):
     tx = optax.partition({0: rmsprop(1.0), 1: make(1.0)}, {"bias": 0, "kernel": 1})
     _, state = scan(tx, PARAMS, tree(3000))
@@ -159,7 +159,7 @@ def test_adafactor_forgets_only_whole_leaves():
 
 
 @each(MATRIX | {"corrected": ALL["rmsprop-nesterov-debiased"]})
-@quick(2)
+@quick("matrix", "matrix-bounded")
 def test_many_states_are_reset_as_each_one_is(make):
     tx, where = make(0.1), {"bias": True, "kernel": COLUMN}
     states = [scan(tx, PARAMS, tree(12, seed=seed))[1] for seed in (2, 4)]

@@ -15,7 +15,7 @@ each_compact = pytest.mark.parametrize("storage", ["16bit", "8bit"])
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e-4, 1.0, 500.0])
-@quick(2)
+@quick("0.0001", "1.0")
 def test_8_bits_keep_their_promise_at_each_scale(scale):
     low, high = step_ratios("8bit", 0.99, partial(gaussian, scale, 2 * scale))[-1]
     assert 0.7 <= low < high <= 1.5
