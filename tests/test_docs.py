@@ -4,7 +4,8 @@ import doctest
 import inspect
 import re
 import tomllib
-from functools import cache
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 
 import equinox as eqx
@@ -16,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from support import assert_close, noise, quick, scan, slow, steps, versioned
 
 import optax_rms
+from benchmarks.helpers import network_problems
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,16 +29,18 @@ PUBLIC = {
 }
 
 
-def code_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
-
-
 def needs_peer(code):
-    return bool(re.search(r"import .*\b(torch|keras|nnx|numpyro)\b", code))
+    return bool(re.search(r"import .*\b(torch|keras|nnx|numpyro|jinns|deepxde)\b", code))
+
+
+def code_in(page, with_peers=True):
+    """A page's code blocks. Without peers, it stops at the first that needs one."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+    return "\n".join(takewhile(lambda block: with_peers or not needs_peer(block), blocks))
 
 
 def pages(*, with_peers):
-    found = [page for page in PAGES if code_in(page) and needs_peer(code_in(page)) == with_peers]
+    found = [p for p in PAGES if (needs_peer(code_in(p)) if with_peers else code_in(p, False))]
     cases = [pytest.param(page, marks=[slow] * (page.name == "fitting.md")) for page in found]
     return pytest.mark.parametrize("page", cases, ids=lambda page: page.name)
 
@@ -47,9 +51,9 @@ def docstrings(*, with_peers):
 
 
 @cache
-def run_page(page):
+def run_page(page, with_peers=False):
     names = {}
-    exec(compile(code_in(page), page.name, "exec"), names)
+    exec(compile(code_in(page, with_peers), page.name, "exec"), names)
     return names
 
 
@@ -126,6 +130,18 @@ def test_a_matrix_rule_starts_afresh_in_a_grown_layer(recipes, make):
     sizes = optax_rms.step_sizes(recipes["grown"](state, tx.init(wide), narrow, wide))
     assert_close(sizes[0][:, 3], 0.1, rtol=0.3)
     assert_close(sizes[1], 0.1)
+
+
+@slow
+def test_kronecker_rprop_goes_on_through_new_points(recipes):
+    problem = network_problems.regression(network_problems.layers(3, 24, 24, 1), 300)
+    start, key = problem.init(np.random.default_rng(0)), jax.random.key(0)
+    draw = partial(jax.random.uniform, shape=(300, 3), minval=-1)
+    renewed, fixed = (
+        problem.error(recipes["train"](problem.loss, start, draw, key, *length))
+        for length in [(8, 250), (1, 2000)]
+    )
+    assert renewed < fixed
 
 
 def test_the_manual_is_short():

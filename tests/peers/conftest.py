@@ -3,7 +3,7 @@ import os
 import pytest
 from frameworks import keras_in_float64
 
-os.environ["KERAS_BACKEND"] = "jax"
+os.environ["KERAS_BACKEND"] = os.environ["DDE_BACKEND"] = "jax"
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def test_the_benchmarks_soap_steps_as_pytorch_optimizer_s_does(x64):
 @pages(with_peers=True)
 def test_page(page):
     timm()
-    run_page(page)
+    run_page(page, with_peers=True)
 
 
 @docstrings(with_peers=True)
