@@ -108,6 +108,9 @@ RUNS = {
     "kronecker": lambda: kronecker_rprop(),
     "kronecker-one-array": lambda: kronecker_rprop(0.1),
     "kronecker-retreating": lambda: kronecker_rprop(bounds=(-1e3, 1e3), retreat=True),
+    "kronecker-in-blocks": lambda: kronecker_rprop(
+        block_size=4, batch_axes={"a": 1, "b": 0, "c": 0}
+    ),
     "factored-rms": lambda: kronecker_rmsprop(SCHEDULE),
     "factored-rms-one-array": lambda: kronecker_rmsprop(0.1),
     "factored-rms-in-blocks": lambda: kronecker_rmsprop(
