@@ -104,16 +104,17 @@ def fits_of(size):
 
 def fits():
     variants = ["matrix", "kronecker", "irprop+"]
-    print("A cell has the seconds of a second call of up to 3,000 steps, the steps and the end.\n")
+    print("A cell has a second call's seconds, its steps of up to 3,000, its loss and its end.\n")
     print(f"| Fit, parameters | {' | '.join(variants)} |\n|---|--:|--:|--:|")
-    for size in (128, 640, 1024):
+    for size in (640, 1024):
         for name, arguments in fits_of(size).items():
             cells = []
             for variant in variants:
                 optax_rms.minimize(*arguments, variant=variant, max_steps=1)
                 began = time.perf_counter()
                 result = optax_rms.minimize(*arguments, variant=variant, max_steps=3000)
-                cells.append(f"{time.perf_counter() - began:.2f}, {result.steps}, {result.status}")
+                seconds = time.perf_counter() - began
+                cells.append(f"{seconds:.2f}, {result.steps}, {result.value:.6g}, {result.status}")
             print(f"| {name}, {size} | {' | '.join(cells)} |", flush=True)
 
 

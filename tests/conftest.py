@@ -60,3 +60,10 @@ def compile_each_program_once(pytestconfig):
     """Compiling is most of the tests' time, so the programs are kept for other tests and runs."""
     jax.config.update("jax_compilation_cache_dir", str(pytestconfig.rootpath / ".cache/compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_compiled_programs():
+    """Each of their kernels is mapped into memory, and Linux allows a process only 65,530 maps."""
+    yield
+    jax.clear_caches()

@@ -209,7 +209,14 @@ def _keeping_their_age(
     (new_count,), fill = jax.tree.leaves(getattr(like, count)), _typical_where_cleared
     for _ in range(np.ndim(new_count)):  # the runs of a vmap each have their own typical values
         fill = jax.vmap(fill)
-    squares, is_empty = fill(olds, news, masks.of(olds))
+
+    def mask_for(path: KeyPath, old: Array) -> Array:
+        """`where` may leave out the weights that only another library's rule trains."""
+        return (
+            masks.at(path, old) if masks.covers(plain_key_path(path)) else jnp.zeros_like(old, bool)
+        )
+
+    squares, is_empty = fill(olds, news, jax.tree.map_with_path(mask_for, olds))
     counts = jax.tree.map(
         lambda old: jnp.where(is_empty, new_count, old), getattr(before.node, count)
     )

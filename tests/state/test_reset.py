@@ -148,6 +148,13 @@ def test_weights_that_optax_corrects_for_bias_step_no_further_than_new_ones(make
     assert 0.1 < largest_step(tx, after, "kernel") / largest_step(tx, None, "kernel") < 1.1
 
 
+def test_where_may_leave_out_the_weights_that_adam_trains():
+    tx = optax.partition({0: rmsprop(1.0), 1: optax.adam(1.0)}, {"bias": 0, "kernel": 1})
+    _, state = scan(tx, PARAMS, BEFORE)
+    after = reset_state(state, tx.init(PARAMS), {"bias": True})
+    chex.assert_trees_all_equal(after.inner_states[1], state.inner_states[1])
+
+
 def test_adafactor_forgets_only_whole_leaves():
     theirs = optax.adafactor(0.1, min_dim_size_to_factor=2)
     tx = optax.partition({0: rmsprop(1.0), 1: theirs}, {"bias": 0, "kernel": 1})

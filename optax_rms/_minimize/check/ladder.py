@@ -72,8 +72,8 @@ def climb(neighbourhood: Neighbourhood, model: Model, is_curved: Array, margin: 
     # Where the loss is NaN the rung has left its domain, and may have stepped over a rise.
     has_changed = (walk.has_risen | xp.isnan(walk.rise)).any(0)
     # Where columns nearly repeat, the rise and the noise grow together. The rise then never reaches
-    # RISE margins, but it stays above the noise on both sides.
-    has_changed |= (walk.rise > walk.margin).all(0)
+    # RISE times its rung's margin, but it stays above that margin, and far outgrows the point's.
+    has_changed |= (walk.rise > xp.maximum(walk.margin, RISE * margin)).all(0)
     is_unused = directions.any(1) & ~has_changed & ~walk.has_fallen.any()
     is_flat = has_changed & ~is_minimum & ~is_at_kink
     # A gradient that promises a far larger change than the loss made is wrong.
@@ -107,6 +107,10 @@ def _walk(
     first = xp.where(fall > 0, xp.minimum(neighbourhood.eps**0.5, fall), neighbourhood.eps**0.5)
     last = xp.fmin(far, xp.maximum(1e12, fall))
 
+    # A direction from conjugate gradients is good to only some tens of roundings, and there are no
+    # curved directions along which to correct it. So its rungs' noise is measured over that width.
+    roundings = 1 if model.is_dense else 50
+
     def rung(old: _Walk) -> _Walk:
         distance = xp.minimum(xp.maximum(4 * old.distance, first), room)
         moves = distance[..., None] * sides
@@ -114,7 +118,7 @@ def _walk(
         there = neighbourhood.problem.evaluate_each(
             neighbourhood.point.weights + neighbourhood.scale * moves, old.is_walking
         )
-        margins = xp.maximum(margin, measure_noise(neighbourhood, there, 4))
+        margins = xp.maximum(margin, measure_noise(neighbourhood, there, 4, roundings))
         found = profile(neighbourhood, model, moves, old.is_walking, is_curved, margins)
         has_fallen = found.rises < -4 * margins
         # It takes two rungs to see how fast the loss rises.

@@ -16,20 +16,19 @@ MOST_NOISE = 1e-4  # the share of the loss that may be noise from other causes t
 ACCURACY = 0.01  # of a curvature that is fit for derivatives and standard errors
 
 
-def measure_noise(neighbourhood: Neighbourhood, at: Point, count: int) -> Array:
-    """How far the loss strays from its tangent, at `count` places within two roundings of `at`.
+def measure_noise(neighbourhood: Neighbourhood, at: Point, count: int, roundings: int = 1) -> Array:
+    """How far the loss strays from its tangent, at `count` places very near to `at`.
 
-    `at` may be many points. One whose loss is not finite gets the least noise that there can be.
+    Each weight is changed by up to `roundings` times ε of its size. `at` may be many points. One
+    whose loss is not finite gets the least noise that there can be.
     """
-    xp, roundings = (
-        neighbourhood.xp,
-        neighbourhood.random(count, neighbourhood.scale.size)
-        * neighbourhood.eps
-        * neighbourhood.is_free,
+    xp, size = neighbourhood.xp, neighbourhood.scale.size
+    shares = (
+        neighbourhood.random(count, size) * (roundings * neighbourhood.eps) * neighbourhood.is_free
     )
 
     def measure(noise: Array, index: Array) -> Array:
-        weights = at.weights + roundings[index] * at.weights
+        weights = at.weights + shares[index] * at.weights
         found = neighbourhood.problem.evaluate_each(weights, xp.isfinite(at.value))
         strays = abs(found.value - at.value - ((found.weights - at.weights) * at.gradient).sum(-1))
         return xp.maximum(noise, xp.where(xp.isfinite(strays), strays, 0))

@@ -102,7 +102,7 @@ def _stretch(problem: Problem, rule: SearchRule, first: Round, count: Array) -> 
         # A step can jump right out of a narrow well and onto a plateau, from which no gradient
         # leads back. So the rule retreats from any loss above that at the round's start.
         is_good = point.is_finite & (value <= now.ceiling)
-        updates, state = rule.step(problem.box, loss.program.params, point, now.state, is_good)
+        updates, state = rule.step(problem, loss.program.params, point, now.state, is_good)
         is_better = (point.is_finite | (value == -jnp.inf)) & (value <= now.best.value)
         best = optax.tree.where(is_better | (now.steps == 0), point, now.best)
         is_tiny = jnp.abs(updates) <= 2 * eps * jnp.abs(now.weights) + now.resolution

@@ -14,7 +14,7 @@ from jax import Array
 
 from optax_rms._base.types import Transformation, Tree
 from optax_rms._base.vectors import common_dtype, flatten, unflatten
-from optax_rms._minimize.loss.problem import Box, Point, Problem
+from optax_rms._minimize.loss.problem import Point, Problem
 from optax_rms._optimizers.factors.tree import BLOCK_SIZE, Blocking
 from optax_rms._optimizers.kronecker_rprop import transform as kronecker_rprop
 from optax_rms._optimizers.kronecker_rprop.state import KroneckerRpropState
@@ -46,7 +46,7 @@ class SearchRule:
     patience: ClassVar[int] = 10
     longest_round: ClassVar[int] = 1000
 
-    def transformation(self, bounds: tuple[Tree, Tree] | None, like: Tree) -> Transformation:
+    def transformation(self, problem: Problem, like: Tree, weights: Array) -> Transformation:
         raise NotImplementedError
 
     def as_tree(self, state: Tree, params: Tree) -> Tree:
@@ -66,22 +66,23 @@ class SearchRule:
         sizes = jax.tree.map_with_path(lambda at, w: jnp.full(w.shape, size_at[at], w.dtype), like)
         return flatten(sizes, common_dtype(like))
 
-    def within(self, box: Box, like: Tree) -> Transformation:
-        bounds = self.own_form(box.low, like), self.own_form(box.high, like)
-        return self.transformation(None if self.options.bounds is None else bounds, like)
+    def bounds(self, problem: Problem, like: Tree) -> tuple[Tree, Tree] | None:
+        low, high = (self.own_form(side, like) for side in problem.box)
+        return None if self.options.bounds is None else (low, high)
 
     def step(
-        self, box: Box, like: Tree, point: Point, state: Tree, is_good: Array
+        self, problem: Problem, like: Tree, point: Point, state: Tree, is_good: Array
     ) -> tuple[Array, Tree]:
         """The rule's update and next state. It retreats from a point that is not good."""
         gradient, weights = (self.own_form(x, like) for x in (point.gradient, point.weights))
         value = jnp.where(is_good, point.value, jnp.inf)
-        updates, state = self.within(box, like).update(gradient, state, weights, value=value)
+        tx = self.transformation(problem, like, point.weights)
+        updates, state = tx.update(gradient, state, weights, value=value)
         return flatten(updates, value.dtype), state
 
     def state_for(self, problem: Problem, like: Tree, weights: Array, steps: Array) -> Tree:
         """A new state with these step sizes."""
-        state = self.within(problem.box, like).init(self.own_form(weights, like))
+        state = self.transformation(problem, like, weights).init(self.own_form(weights, like))
         return write_state(state, step_size=self.own_form(steps, like))
 
     def resumed(self, fresh: Tree, old: Tree, least: Array, like: Tree) -> Tree:
@@ -99,12 +100,12 @@ class SearchRule:
 class PlainRprop(SearchRule):
     eta_minus = 0.5
 
-    def transformation(self, bounds: tuple[Tree, Tree] | None, like: Tree) -> Transformation:
+    def transformation(self, problem: Problem, like: Tree, weights: Array) -> Transformation:
         least, most = self.limit("min_step_size", like), self.limit("max_step_size", like)
         sizes = self.options.sizes._replace(
             learning_rate=jnp.clip(1.0, least, most), min_step_size=least, max_step_size=most
         )
-        return rprop.build(replace(self.options, sizes=sizes, bounds=bounds))
+        return rprop.build(replace(self.options, sizes=sizes, bounds=self.bounds(problem, like)))
 
     def as_tree(self, state: Tree, params: Tree) -> Tree:
         trees = {name: unflatten(buffer, params) for name, buffer in read_state(state).items()}
@@ -124,8 +125,8 @@ class MatrixRprop(SearchRule):
     patience = 2
     longest_round = NEVER
 
-    def transformation(self, bounds: tuple[Tree, Tree] | None, like: Tree) -> Transformation:
-        return matrix_rprop.build(_matrix_options(self.options, bounds))
+    def transformation(self, problem: Problem, like: Tree, weights: Array) -> Transformation:
+        return matrix_rprop.build(_matrix_options(self.options, self.bounds(problem, like)))
 
     def as_tree(self, state: Tree, params: Tree) -> Tree:
         origins, gradients = (unflatten(x, params) for x in (state.origins, state.last_gradients))
@@ -138,7 +139,7 @@ class MatrixRprop(SearchRule):
 
     def state_for(self, problem: Problem, like: Tree, weights: Array, steps: Array) -> Tree:
         """`steps` may also be a matrix, with a step in each row."""
-        state: Tree = self.within(problem.box, like).init(weights)
+        state: Tree = self.transformation(problem, like, weights).init(weights)
         if steps.ndim == 1:
             return state._replace(step_matrix=jnp.diag(steps))
         # A weight that a bound holds has no part in any of the steps, and leaves one row empty. It
@@ -152,9 +153,13 @@ class MatrixRprop(SearchRule):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KroneckerRprop(SearchRule):
-    def transformation(self, bounds: tuple[Tree, Tree] | None, like: Tree) -> Transformation:
-        options = _matrix_options(self.options, bounds)
-        return kronecker_rprop.build(options, jnp.inf, Blocking(BLOCK_SIZE, None))
+    def transformation(self, problem: Problem, like: Tree, weights: Array) -> Transformation:
+        options = _matrix_options(self.options, self.bounds(problem, like))
+        # With no ceiling, a flat direction such as a softmax's intercepts would drift until
+        # rounding spoiled the fit. This one grows with the weights, but too slowly to compound.
+        sizes = unflatten(problem.typical + abs(weights) / 1000, like)
+        ceilings = jax.tree.map(lambda leaf: leaf.max(initial=0), sizes)
+        return kronecker_rprop.build(options, ceilings, Blocking(BLOCK_SIZE, None))
 
     def as_tree(self, state: Tree, params: Tree) -> Tree:
         return state
