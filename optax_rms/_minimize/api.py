@@ -122,8 +122,11 @@ def minimize(
         )
         # A fit looks where the loss may not be finite, and expects that.
         with jax.debug_nans(False), jax.debug_infs(False):
-            problem, rule, first = loss.compiled(prepare)(loss, start, *rest)
-            given = problem._replace(data=data), rule, first
-            outcome = (differentiable_search if is_traced(given) else search)(progress, *given)
-            result = loss.compiled(result_of)(given[0], start, rule, outcome)
+            arrays, rule, first = loss.compiled(prepare)(start, *rest)
+            problem = arrays._replace(loss=loss, data=data)
+            if is_traced((problem, rule, first)):
+                outcome = differentiable_search(loss, progress, problem.arrays, rule, first)
+            else:
+                outcome = search(problem, progress, rule, first)
+            result = problem.run(result_of, start, rule, outcome)
     return result._replace(params=others.around(result.params))

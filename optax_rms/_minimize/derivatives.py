@@ -21,6 +21,7 @@ from optax_rms._minimize.check.neighbourhood import Neighbourhood, unit_distance
 from optax_rms._minimize.check.probes import ACCURACY
 from optax_rms._minimize.check.status import Status
 from optax_rms._minimize.loss.control import is_traced, when
+from optax_rms._minimize.loss.function import Loss
 from optax_rms._minimize.loss.problem import Box, Problem
 from optax_rms._minimize.loss.program import can_run
 from optax_rms._minimize.search.descent import Round
@@ -30,19 +31,22 @@ from optax_rms._minimize.search.rounds import search
 from optax_rms._minimize.search.rules import SearchRule
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def differentiable_search(
-    progress: Progress | None, problem: Problem, rule: SearchRule, first: Round
+    loss: Loss, progress: Progress | None, arrays: Tree, rule: SearchRule, first: Round
 ) -> Outcome:
     """`search`, with the derivative of the minimum in place of that of the steps that found it."""
-    if is_traced((problem, rule, first)):
-        return problem.loss.compiled(search)(progress, problem, rule, first)
-    return jax.tree.map(jnp.asarray, search(progress, problem, rule, first))
+    problem = arrays._replace(loss=loss)
+    if is_traced((arrays, rule, first)):
+        return problem.run(search, progress, rule, first)
+    return jax.tree.map(jnp.asarray, search(problem, progress, rule, first))
 
 
 @partial(differentiable_search.defjvp, symbolic_zeros=True)
-def _search_jvp(progress: Progress | None, primals: Tree, dots: Tree) -> tuple[Outcome, Tree]:
-    problem, dot, loss = primals[0], dots[0], primals[0].loss
+def _search_jvp(
+    loss: Loss, progress: Progress | None, primals: Tree, dots: Tree
+) -> tuple[Outcome, Tree]:
+    problem, dot = primals[0]._replace(loss=loss), dots[0]
     data_dots = {i: x for i, x in enumerate(dot.data) if not isinstance(x, SymbolicZero)}
     box_dots = None
     if _nonzero(dot.bounds):
@@ -50,8 +54,8 @@ def _search_jvp(progress: Progress | None, primals: Tree, dots: Tree) -> tuple[O
         box_dots = Box(*(zeros if isinstance(x, SymbolicZero) else x for x in dot.bounds))
     # Under jit, JAX calls this after `minimize` has returned, so the precision must be set again.
     with jax.default_matmul_precision(loss.program.precision):
-        outcome = differentiable_search(progress, *primals)
-        weights_dot, value_dot = loss.compiled(_tangents)(problem, outcome, data_dots, box_dots)
+        outcome = differentiable_search(loss, progress, *primals)
+        weights_dot, value_dot = problem.run(_tangents, outcome, data_dots, box_dots)
     # A minimum does not depend on the start or the options. Any other end does, so its derivatives
     # in them must be NaN too. Adding 0 times their changes gives that NaN a way to reach them.
     nothing = sum((0 * x).sum().real.astype(loss.dtype) for x in _nonzero(dots))
@@ -78,8 +82,8 @@ def _tangents(
       box_dots: The changes in the bounds, or None if they do not change.
     """
     loss, data = problem.loss, problem.data
-    fixed, still = lax.stop_gradient((outcome, problem))
-    neighbourhood, still_data = Neighbourhood(still, fixed.checked), still.data
+    fixed, still = lax.stop_gradient((outcome, problem.arrays))
+    neighbourhood, still_data = Neighbourhood(still._replace(loss=loss), fixed.checked), still.data
     model, is_exact, is_curved, *_, distances = fixed.validated
     if model.is_dense:
         model = model._replace(directions=_clear_of_unused(model, is_curved))

@@ -175,3 +175,19 @@ def test_a_weight_that_a_bound_held_moves_again_after_a_restart():
 
     result = minimize(fun, [0.0, 0.0], bounds=([None, 0], None))
     assert result.converged and result.params[1] == pytest.approx(1.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("others", [0, 50], ids=["alone", "among weak weights"])
+@slow
+def test_a_tail_among_many_weights_is_no_minimum_though_weak_weights_are(others):
+    stiffness = np.where(np.arange(599) < others, 1e-6, 1)
+
+    def fun(w, has_tail):
+        last = jnp.where(has_tail, jnp.exp(-w[-1]), 1e-6 * (w[-1] - 1) ** 2)
+        return 1 + jnp.sum(stiffness * (w[:-1] - 1) ** 2) + last
+
+    for end in (16, 20, 30, 60):
+        start = np.r_[np.ones(599), end]
+        assert not minimize(fun, start, jnp.bool_(True), max_steps=1).converged
+    result = minimize(fun, np.zeros(600), jnp.bool_(False))
+    assert result.converged and result.value == pytest.approx(1, abs=2e-6)

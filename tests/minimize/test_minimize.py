@@ -68,7 +68,8 @@ def test_a_fit_goes_on_from_its_state(first, then):
     def fit(start, state, steps):
         return minimize(fun, start, state=state, max_steps=steps, learning_rate=0.01, variant=then)
 
-    first = minimize(fun, 0.0, max_steps=30 if first == "irprop+" else 18, variant=first)
+    start = -10.0 if first == "kronecker" else 0.0  # its ceiling is the size of its start
+    first = minimize(fun, start, max_steps=30 if first == "irprop+" else 18, variant=first)
     assert first.status == "out of steps" and step_sizes(first.state) > 1
     resumed, afresh = (fit(first.params, state, 2) for state in (first.state, None))
     assert resumed.params - first.params > 1 > afresh.params - first.params

@@ -10,7 +10,9 @@ import pytest
 from support import assert_close, compilations, noise, slow, versioned
 
 from optax_rms import minimize
+from optax_rms._minimize.loss.function import loss_of
 from optax_rms._minimize.loss.program import trace
+from optax_rms._minimize.loss.tracing import traced
 
 pytestmark = versioned
 
@@ -110,3 +112,17 @@ def test_every_product_in_the_derivative_of_a_compiled_fit_has_the_highest_preci
     text = jax.jit(jax.grad(jax.jit(fit))).lower(noise(5)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def test_a_loss_that_has_left_the_cache_is_freed_with_its_programs():
+    def fun(w):
+        return (w - 2) ** 2
+
+    assert minimize(fun, 1.0).converged
+    with jax.default_matmul_precision("highest"):
+        loss, _ = traced(fun, np.float32(1), (), has_aux=False)
+    assert loss.compiled.cache_info().currsize > 3  # so it is the loss that the fit used
+    loss = weakref.ref(loss)
+    loss_of.cache_clear()
+    gc.collect()
+    assert loss() is None

@@ -12,7 +12,9 @@ from optax_rms._minimize.check.neighbourhood import Neighbourhood, unit_distance
 from optax_rms._minimize.loss.control import for_loop, select, when, while_loop
 
 _MOST_PRODUCTS = 2000  # for each solve
-DIRECTIONS = 6  # one from each of three solves, and three among the weights with no curvature
+# Newton's direction and one among weak weights, which may be curved. Then three among the weights
+# with no curvature and two from searches for flat directions, which must not be.
+DIRECTIONS, MAY_BE_CURVED = 7, 2
 
 
 class Search(NamedTuple):
@@ -119,12 +121,20 @@ def by_conjugate_gradients(neighbourhood: Neighbourhood, is_exact: Array, margin
     # Conjugate gradients cannot see the weights that have no curvature at all. The ladder gets
     # three directions among those: the gradient, a random one, and the way from the start.
     vectors = xp.stack([neighbourhood.gradient, random[0], drift_of(neighbourhood)])
-    rows = xp.concatenate([row_of(newton)[None], is_idle * vectors, 0 * vectors[1:]])
+    first = unit_distance(row_of(newton)) * row_of(newton)
+    # A weight far down a slope such as exp(−w) has a tiny curvature, which the preconditioner makes
+    # look like any other. So the weights that barely change the loss get a direction of their own,
+    # conjugate to Newton's, along which the loss must bear the model out.
+    weak = (diagonal_root**2 < margin) * preconditioner * random[0]
+    weak *= unit_distance(weak)
+    product = neighbourhood.products(is_exact, first[None])[0]
+    weak -= (weak @ product) * inverse(first @ product) * first
+    rows = xp.concatenate([xp.stack([first, weak]), is_idle * vectors, 0 * vectors[1:]])
 
     def add_flat_part(found: tuple[Array, Array], is_drift: Array) -> tuple[Array, Array]:
         vector = xp.where(is_drift, diagonal_root * vectors[2], random[0] * (diagonal_root > 0))
         end = flat_part(times, unit_distance(vector) * vector, eps)
-        rows = xp.concatenate([found[0][:4], found[0][5:], row_of(end)[None]])
+        rows = xp.concatenate([found[0][:-2], found[0][-1:], row_of(end)[None]])
         return rows, found[1] & (end.products < _MOST_PRODUCTS)
 
     # The search for flat directions costs as much as Newton's step did. If that step would still

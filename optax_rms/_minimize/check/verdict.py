@@ -11,7 +11,11 @@ from jax import Array
 
 from optax_rms._base.vectors import inverse, namespace
 from optax_rms._minimize.check import ladder, probes
-from optax_rms._minimize.check.conjugate_gradients import DIRECTIONS, by_conjugate_gradients
+from optax_rms._minimize.check.conjugate_gradients import (
+    DIRECTIONS,
+    MAY_BE_CURVED,
+    by_conjugate_gradients,
+)
 from optax_rms._minimize.check.model import Model, by_eigenvectors
 from optax_rms._minimize.check.neighbourhood import Neighbourhood, unit_distance
 from optax_rms._minimize.loss.control import for_loop, select, when
@@ -83,9 +87,9 @@ def judge(neighbourhood: Neighbourhood, is_dense: bool) -> Verdict:
     )
     is_near = (_predicted_reductions(neighbourhood, validated) / (margins + slack)).sum() <= 1
     is_still = neighbourhood.point.is_finite & is_near & ~findings.descent_step.any()
-    # Conjugate gradients give only Newton's direction and a few that should be flat, each a mixture
-    # of many. If one of those is curved after all, its rise could hide a plateau in the mixture.
-    is_complete = model.is_complete & (is_dense | ~is_curved[1:].any())
+    # Most of the directions from conjugate gradients should be flat, and each is a mixture of many.
+    # If one of those is curved after all, its rise could hide a plateau in the mixture.
+    is_complete = model.is_complete & (is_dense | ~is_curved[MAY_BE_CURVED:].any())
     has_doubts = findings.is_flat.any() | findings.is_at_kink.any() | findings.is_misled
     return Verdict(validated, findings, is_still, is_still & is_complete & ~has_doubts)
 

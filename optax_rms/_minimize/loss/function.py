@@ -13,12 +13,12 @@ from optax_rms._engine.leaf import compiled
 from optax_rms._minimize.loss.program import Program, can_run
 
 
-@jax.tree_util.register_static
 class Loss:
     """`loss(data, weights)`. Its derivatives are each compiled once, when they are first needed.
 
     Attributes:
-      compiled: Jits a function. What is compiled belongs to this loss, and is freed with it.
+      compiled: Jits a function whose first argument is this loss. The loss is bound in, because
+        JAX's caches would keep it alive as a static argument, with all that was compiled for it.
       eps: The relative precision of the weights and the loss.
       evaluate: From the data and the weights to the value and then the gradient, in one vector.
       hessian_times: From the data, the weights and a vector to the Hessian's product with it.
@@ -30,9 +30,8 @@ class Loss:
         self.program, self.dtype = program, common_dtype(program.params)
         leaves = jax.tree.leaves((program.outputs[0], program.params))
         self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
-        self.compiled: Callable[..., Any] = cache(lambda f: compiled()(f))
-        self.evaluate = compiled()(partial(_evaluate, self))
-        self.hessian_times = compiled()(partial(_hessian_times, self))
+        self.compiled: Callable[..., Any] = cache(lambda f: compiled()(partial(f, self)))
+        self.evaluate, self.hessian_times = map(self.compiled, (_evaluate, _hessian_times))
         self.steps_at_once = 4
         size = sum(leaf.size for leaf in leaves[1:])
         self._example = program.data, jax.ShapeDtypeStruct((size,), self.dtype)
@@ -56,7 +55,7 @@ class Loss:
     @cached_property
     def second_derivative(self) -> Callable[[list[Array], Array, Array], Array] | None:
         """The second derivative along a vector in forward mode alone, if JAX can take it."""
-        function = compiled()(partial(_second_derivative, self))
+        function = self.compiled(_second_derivative)
         return function if can_run(function, *self._example, self._example[1]) else None
 
 

@@ -1,14 +1,18 @@
 """What is to be minimized: a loss with its data, its start and its bounds."""
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
+from optax_rms._base.types import Tree
 from optax_rms._base.vectors import namespace
 from optax_rms._minimize.loss.control import map_rows, on_host
 from optax_rms._minimize.loss.function import Loss
+
+R = TypeVar("R")
 
 
 class Point(NamedTuple):
@@ -66,9 +70,18 @@ class Problem(NamedTuple):
     tolerance: Array
     max_steps: Array
 
+    @property
+    def arrays(self) -> Tree:
+        """The same without its loss, which is no array, so that JAX can take it as an argument."""
+        return Problem._make([None, *self[1:]])
+
+    def run(self, function: Callable[..., R], *arguments: Tree) -> R:
+        """`function(self, *arguments)`, compiled once for this loss."""
+        return self.loss.compiled(_taking_arrays(function))(self.arrays, *arguments)
+
     def for_the_check(self) -> "Problem":
         """The same with its settings in NumPy, unless it is traced. The data stay on the device."""
-        return on_host(self._replace(data=[]))._replace(data=self.data)
+        return Problem(self.loss, self.data, *on_host(self[2:]))
 
     def evaluate(self, weights: Array) -> Point:
         """The loss at weights that are known to be finite and within the bounds."""
@@ -90,3 +103,11 @@ class Problem(NamedTuple):
         found = xp.asarray(found)
         # Equal bounds fix a weight, whatever its gradient is.
         return Point(weights, found[..., 0], xp.where(low < high, found[..., 1:], 0))
+
+
+@cache
+def _taking_arrays(function: Callable[..., R]) -> Callable[..., R]:
+    def with_loss(loss: Loss, arrays: Tree, *arguments: Tree) -> R:
+        return function(arrays._replace(loss=loss), *arguments)
+
+    return with_loss

@@ -72,7 +72,6 @@ def restarted(
 def descend(problem: Problem, rule: SearchRule, first: Round, progress: Progress | None) -> Round:
     """Runs a round in stretches, between which Python can report, or take Ctrl-C."""
     loss = problem.loss
-    run = loss.compiled(_stretch)
 
     def stretch(old: Round) -> Round:
         is_plain, began = not is_traced(old.steps), time.perf_counter()
@@ -80,7 +79,7 @@ def descend(problem: Problem, rule: SearchRule, first: Round, progress: Progress
         if progress is not None:
             left = progress.every - on_host(old.steps) % progress.every
             count = namespace(left).minimum(count, left)
-        new = run(problem, rule, old, np.int32(count) if is_plain else count)
+        new = problem.run(_stretch, rule, old, np.int32(count) if is_plain else count)
         if is_plain:
             pace = (int(new.steps) - int(old.steps)) / (time.perf_counter() - began)
             loss.steps_at_once = max(1, int(_MOMENT * pace))

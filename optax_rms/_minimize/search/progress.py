@@ -43,7 +43,7 @@ class Progress:
                 self.callback(int(steps), float(value), self.others.around(params))
 
         def send() -> None:
-            arguments = is_due, steps, best.value, loss.compiled(_as_params)(loss, best.weights)
+            arguments = is_due, steps, best.value, loss.compiled(_as_params)(best.weights)
             jax.debug.callback(tell, *arguments) if is_traced(steps) else tell(*arguments)
 
         cond(is_due, send, lambda: None)

@@ -38,9 +38,9 @@ class _Search(NamedTuple):
 
 
 @np.errstate(all="ignore")  # a fit looks where the loss may not be finite, and expects that
-def search(progress: Progress | None, problem: Problem, rule: SearchRule, first: Round) -> Outcome:
+def search(problem: Problem, progress: Progress | None, rule: SearchRule, first: Round) -> Outcome:
     """Minimizes from the first round on."""
-    loss, seen = problem.loss, problem.for_the_check()
+    seen = problem.for_the_check()
     xp, is_dense = namespace(seen.start), rule.has_matrix or seen.start.size <= DENSE_SIZE
 
     def one_round(old: _Search) -> _Search:
@@ -65,7 +65,7 @@ def search(progress: Progress | None, problem: Problem, rule: SearchRule, first:
 
         def restart(_: Round) -> Round:
             sizes = restart_steps(neighbourhood, verdict, rule.has_matrix)
-            return loss.compiled(descent.restarted)(problem, rule, end, polished.weights, sizes)
+            return problem.run(descent.restarted, rule, end, polished.weights, sizes)
 
         new = when(goes_on, restart, end)
         return _Search(new, best, neighbourhood.point, verdict, polished, goes_on)

@@ -24,8 +24,8 @@ def prepare(
     state: Tree,
     max_steps: int | Array,
     tolerance: Scalar | None,
-) -> tuple[Problem, SearchRule, descent.Round]:
-    """The problem has no data yet, since they would be copied on their way through `jit`."""
+) -> tuple[Tree, SearchRule, descent.Round]:
+    """The problem's arrays leave out the data, which would be copied on their way through `jit`."""
     start = flatten(params, loss.dtype)
     typical, true_box = jnp.where(start == 0, 1, jnp.abs(start)), _box(loss, rule, params)
     share = jnp.maximum(TOLERANCE if tolerance is None else tolerance, 8 * loss.eps)
@@ -39,7 +39,7 @@ def prepare(
     nowhere = Point(start, jnp.full((), jnp.inf, loss.dtype), jnp.zeros_like(start))
     first = descent.begun(loss, weights, state, jnp.int32(0), nowhere)
     is_inside = (true_box.clip(start) == start).all() | ~jnp.isfinite(start).all()
-    return problem, rule, first._replace(goes_on=is_inside)
+    return problem.arrays, rule, first._replace(goes_on=is_inside)
 
 
 def _box(loss: Loss, rule: SearchRule, params: Tree) -> Box:
