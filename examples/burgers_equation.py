@@ -92,7 +92,7 @@ def show(results):
             width = 2.5 if name == OURS else 1.3
             ax.semilogy(history[:, column], history[:, 2], label=name, lw=width)
         ax.set(title="Error against the true solution", xlabel=label, ylabel="Relative error")
-    others[0].legend(loc="lower left", frameon=False)
+    others[0].legend(loc="lower left", frameon=False, fontsize=8)
     rows = [[name, f"{h[-1, 2]:.1e}", f"{h[-1, 1]:.0f}"] for name, (h, _) in results.items()]
     report.print_table(["Rule", "Relative error", "Seconds"], rows)
     report.save(figure, __file__)

@@ -21,7 +21,8 @@ def solve(start, rate, modes):
 
 
 def burgers(viscosity=VISCOSITY):
-    return solve(lambda x: -np.sin(np.pi * x), lambda u, d: viscosity * d(2) - u * d(1), 2048)
+    modes = 2048 if viscosity < 0.02 else 256  # a wider shock needs fewer, and more would be stiff
+    return solve(lambda x: -np.sin(np.pi * x), lambda u, d: viscosity * d(2) - u * d(1), modes)
 
 
 def korteweg_de_vries():

@@ -10,6 +10,7 @@ import pytest
 from support import (
     ALL,
     KINDS,
+    KRONECKER_RMS,
     MATRIX,
     RULES,
     STAGES,
@@ -54,7 +55,7 @@ def test_gradients_that_do_not_fit(make):
             attempt(tx, grads, state)
 
 
-@each(RULES | STAGES | MATRIX)
+@each(RULES | STAGES | MATRIX | KRONECKER_RMS)
 @pytest.mark.parametrize(
     "spoil", [lambda x: x.astype(jnp.bfloat16), lambda x: x[None]], ids=["dtype", "shape"]
 )

@@ -173,7 +173,7 @@ def test_bad_input(make, options, message):
 
 @each_rule
 def test_a_state_with_other_blocks_is_refused(make):
-    with refused("factor of params/bias.*convert_state"):
+    with refused("factors..params/bias.*convert_state"):
         make().update(tree(), make(block_size=2).init(tree()))
 
 

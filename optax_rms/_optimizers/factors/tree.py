@@ -150,9 +150,9 @@ def assert_factors(factors: ByName, like: Tree, layouts: Layouts) -> None:
         checks.assert_state(
             fits, f"State factors of {name}", factors[name], f"{len(shapes)} arrays"
         )
-        for factor, shape in zip(factors[name], shapes, strict=True):
+        for axis, (factor, shape) in enumerate(zip(factors[name], shapes, strict=True)):
             dtype = jnp.finfo(leaf.dtype).dtype
-            checks.assert_array(f"factor of {name}", factor, batch + shape, dtype)
+            checks.assert_array(f"factors[{name!r}][{axis}]", factor, batch + shape, dtype)
 
 
 def as_arrays(leaf: Array, factors: Factors) -> Array:

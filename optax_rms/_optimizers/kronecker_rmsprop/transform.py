@@ -72,7 +72,7 @@ def _assert_state(state: KroneckerRmsState, layouts: Layouts) -> Tree:
         factor, fits = state.factors[name][0], name in state.leaf_scales
         checks.assert_state(fits, "State leaf_scales", state.leaf_scales, f"a dict with {name}")
         scale = state.leaf_scales[name]
-        checks.assert_array(f"scale of {name}", scale, factor.shape[:-3], factor.dtype)
+        checks.assert_array(f"leaf_scales[{name!r}]", scale, factor.shape[:-3], factor.dtype)
     checks.assert_array("shared_scale", state.shared_scale, (), common_dtype(state.leaf_scales))
     return like
 
