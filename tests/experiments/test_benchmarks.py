@@ -77,9 +77,9 @@ def test_a_file_in_nist_s_format_is_read_and_scored(tmp_path):
 
 def test_kronecker_rprop_reaches_soap_s_loss_in_half_of_its_gradients():
     soap, ours = (
-        networks.least_losses(FULL_BATCH["Poisson"], networks.TRAINERS[name][0], [0.01], [1], 2000)[
-            0
-        ]
+        networks.least_losses(
+            FULL_BATCH["Poisson"], networks.TRAINERS[name][0], [0.003], [1], 2000
+        )[0]
         for name in ("SOAP", networks.OURS)
     )
     assert soap[-1] < 1e-6 and networks.gradients_to(soap[-1], ours) < 1000
