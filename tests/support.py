@@ -116,6 +116,11 @@ def scan(tx, params, grads, state=None, values=None):
     return _scan(tx, params, grads, state, values)
 
 
+def run(tx, grads, state=None):
+    """`scan`, with the first gradients as the parameters."""
+    return scan(tx, jax.tree.map(lambda g: g[0], grads), grads, state)
+
+
 @partial(jax.jit, static_argnums=0)
 def _scan(tx, params, grads, state, values):
     def step(carry, item):

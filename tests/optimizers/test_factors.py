@@ -14,7 +14,18 @@ from helpers.loop import train
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from meshes import SPECS, mesh_of, sample, shard, step
-from support import assert_close, each, noise, quick, refused, scan, slow, stream, tree, versioned
+from support import (
+    assert_close,
+    each,
+    noise,
+    quick,
+    refused,
+    run,
+    slow,
+    stream,
+    tree,
+    versioned,
+)
 
 from benchmarks.helpers import network_problems
 from optax_rms import kronecker_rmsprop, kronecker_rprop, matrix_rprop
@@ -26,10 +37,6 @@ each_rule = each(BOTH)
 
 def factors_in(state):
     return optax.tree.get(state, "factors")
-
-
-def run(tx, grads, state=None):
-    return scan(tx, jax.tree.map(lambda g: g[0], grads), grads, state)
 
 
 @each_rule

@@ -8,7 +8,7 @@ import optax
 import pytest
 import reference
 from helpers.loop import train
-from support import assert_close, noise, quick, refused, scan, slow, stream, tree
+from support import assert_close, noise, quick, refused, run, slow, stream, tree
 
 from optax_rms import (
     kronecker_rmsprop,
@@ -22,10 +22,6 @@ from optax_rms.interop import convert_state
 
 SHAPES = [(), (5,), (4, 3), (1, 5, 1), (7, 3), (2, 3, 2)]
 TX = kronecker_rmsprop(0.01)
-
-
-def run(tx, grads, state=None):
-    return scan(tx, jax.tree.map(lambda g: g[0], grads), grads, state)
 
 
 @pytest.mark.parametrize(

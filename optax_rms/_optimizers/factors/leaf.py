@@ -37,12 +37,11 @@ def factor_shapes(shape: Shape, block_size: int) -> list[Shape]:
     return list(map(for_axis, axes_of(shape)))
 
 
-def in_blocks(x: Array, axis: int, shape: Shape) -> Array:
-    """`x` with one axis made into the two that a factor of this shape has: block, and row."""
+def in_blocks(x: Array, shape: Shape) -> Array:
+    """`x` with its first axis made into the two that a factor of this shape has: block, and row."""
     count, size, _ = shape
-    widths = [(0, count * size - n if index == axis else 0, 0) for index, n in enumerate(x.shape)]
-    padded = lax.pad(x, jnp.zeros((), x.dtype), widths)
-    return padded.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+    widths = [(0, count * size - len(x), 0)] + [(0, 0, 0)] * (x.ndim - 1)
+    return lax.pad(x, jnp.zeros((), x.dtype), widths).reshape(count, size, *x.shape[1:])
 
 
 def diagonal(entries: Array, shape: Shape) -> Array:
@@ -52,7 +51,7 @@ def diagonal(entries: Array, shape: Shape) -> Array:
 
 def for_rows(values: Array, shape: Shape) -> Array:
     """A value for each index along an axis, shaped so that it broadcasts over its factor's rows."""
-    return in_blocks(values, 0, shape)[..., None]
+    return in_blocks(values, shape)[..., None]
 
 
 def row_lengths(factor: Array, n: int) -> Array:
@@ -66,7 +65,7 @@ def other_axes(x: Array, axis: int) -> Shape:
 
 def unfolded(x: Array, axis: int, shape: Shape) -> Array:
     """For each block of a factor, a matrix with a row for each of its indices along `axis`."""
-    return in_blocks(jnp.moveaxis(x, axis, 0), 0, shape).reshape(*shape[:2], -1)
+    return in_blocks(jnp.moveaxis(x, axis, 0), shape).reshape(*shape[:2], -1)
 
 
 def contract(subscripts: str, *arrays: Array) -> Array:

@@ -52,7 +52,7 @@ def _with_step_sizes(_: None, factors: Factors, sizes: Array) -> Factors:
         logs -= (1 - 1 / sizes.ndim) * logs.mean()
         lengths = [jnp.exp(logs.mean(other_axes(logs, axis))) for axis in range(sizes.ndim)]
     pairs = zip(factors, lengths, strict=True)
-    return tuple(with_row_lengths(x, in_blocks(own, 0, x.shape)) for x, own in pairs)
+    return tuple(with_row_lengths(x, in_blocks(own, x.shape)) for x, own in pairs)
 
 
 def _restarted(_: None, factors: Factors, fresh: Factors, mask: Array) -> Factors:
